@@ -1,0 +1,4 @@
+-- Runs on each new connection. The namespace's token names the server that made it.
+local token = call('MGET', prefix .. 't:*')[1]
+local expected = identity()
+if not token or string.sub(token, -#expected) ~= expected then start_log() end

@@ -1,0 +1,2 @@
+-- ARGV: names, channel, confirm.
+return invalidate(ARGV[1], ARGV[2], ARGV[3])

@@ -1,0 +1,13 @@
+-- The cost depends on the number of names alone, not on how many entries they cover.
+local function invalidate(names, channel, confirm)
+  local position = digits(latest_position() + 1)
+  for _, name in ipairs(words(names)) do
+    call('DEL', prefix .. 't:' .. name, prefix .. 'v::' .. name)
+    call('ZADD', log, position, name)
+    if name == '*' then make_token(prefix .. 't:*', position, DAY) end
+  end
+  call('ZREMRANGEBYRANK', log, 0, -LOG_NAMES - 1)
+  -- A user without the channel still invalidates: heartbeats carry it.
+  redis.pcall('PUBLISH', channel, 'invalidated ' .. position .. ' ' .. confirm .. ' ' .. names)
+  return position
+end

@@ -1,0 +1,78 @@
+-- Goes before every script. KEYS[1] is the namespace's log; its other keys have the same prefix:
+--
+--   log               sorted set: each recently invalidated name, scored by its position
+--   t:<name>          a name's token: the position at which it was made. Invalidating deletes it.
+--   v:<variant>:<key> "<names>\n<their tokens>\n<payload>", valid while all the tokens match
+--   l:<variant>:<key> a lease, "<owner> <since> <deadline>[ waited]", or "pass"
+--   processes         hash: process -> "<applied position> <end of its trust>", and "born" -> a time
+--
+-- Times are the server's, in milliseconds.
+local call = redis.call
+local log = KEYS[1]
+local prefix = string.sub(log, 1, -4)
+local DAY = 86400000
+local LOG_NAMES = 10000
+
+-- tostring would keep only 14 digits.
+local function digits(number) return string.format('%d', number) end
+
+local function now()
+  local time = call('TIME')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+local function words(text)
+  local list = {}
+  for word in string.gmatch(text, '%S+') do list[#list + 1] = word end
+  return list
+end
+
+local function token_keys(names)
+  local keys = {}
+  for i = 1, #names do keys[i] = prefix .. 't:' .. names[i] end
+  return keys
+end
+
+-- Never shortens a life. The margin spares most fills the write.
+local function outlive(key, ms)
+  if call('PTTL', key) < ms then call('PEXPIRE', key, digits(ms * 1.1 + 1000)) end
+end
+
+-- Changes when the server restarts or is promoted, after which it may have forgotten invalidations.
+local function identity()
+  local run = string.match(call('INFO', 'server'), 'run_id:(%x+)') or ''
+  local history = string.match(call('INFO', 'replication'), 'master_replid:(%x+)') or ''
+  return ':' .. string.sub(redis.sha1hex(run .. history), 1, 12)
+end
+
+local function make_token(key, position, ms)
+  local token = position
+  if key == prefix .. 't:*' then token, ms = position .. identity(), math.max(ms, 2 * DAY) end
+  call('SET', key, token, 'PX', digits(ms * 1.1 + 1000))
+  return token
+end
+
+-- Counts as a clear. Starting at the time in microseconds puts the log far beyond the one it replaces.
+-- A full server lets a script go on writing once it has deleted, so DEL comes first, here and elsewhere.
+local function start_log()
+  call('DEL', log, prefix .. 'processes')
+  local time = call('TIME')
+  local position = digits(time[1] * 1000000 + time[2])
+  call('ZADD', log, position, '')
+  call('PEXPIRE', log, 2 * DAY)
+  make_token(prefix .. 't:*', position, DAY)
+  return position
+end
+
+-- As digits.
+local function latest_position()
+  local last = redis.pcall('ZRANGE', log, -1, -1, 'WITHSCORES')[2]
+  if not last then return start_log() end
+  return #last == 16 and last or digits(last)
+end
+
+local function log_covers(since, position)
+  return since <= tonumber(position) and since >= tonumber(call('ZRANGE', log, 0, 0, 'WITHSCORES')[2])
+end
+
+local function logged_after(name, since) return tonumber(call('ZSCORE', log, name) or 0) > since end

@@ -1,0 +1,195 @@
+"""Commands for async callers: one pipelined connection for each event loop.
+
+Replies come in the order of the commands, so a cancelled caller's reply is read and dropped like any other.
+"""
+
+import asyncio
+import os
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable
+from contextlib import suppress
+from typing import Any
+from weakref import WeakSet
+
+import hiredis
+from redis.connection import DefaultParser
+
+from cachelayer_redis.server import Server, pack_command
+
+_SLICES = 4
+_FLUSH_EVERY = 16  # Lets the server work on one part of a burst while the next is prepared.
+
+
+class PipelinedTransport:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._channels: dict[asyncio.AbstractEventLoop, tuple[_Channel, AsyncGenerator[None, None]]] = {}
+        _transports.add(self)
+
+    def execute(self, packed: bytes, count: int) -> Awaitable[list[Any]]:
+        """Send `count` packed commands and return their replies, with error replies among them."""
+        loop = asyncio.get_running_loop()
+        known = self._channels.get(loop)
+        channel = known[0] if known and not known[0].closed else self._open(loop)
+        return channel.send(packed, count)
+
+    def _open(self, loop: asyncio.AbstractEventLoop) -> "_Channel":
+        for other in list(self._channels):
+            if other.is_closed():
+                self._channels.pop(other, None)
+        channel = _Channel(self._server, loop)
+        lifetime = _close_with_loop(channel)
+        with suppress(StopIteration):
+            lifetime.asend(None).send(None)
+        self._channels[loop] = channel, lifetime
+        return channel
+
+    def close(self) -> None:
+        for loop, (channel, _) in list(self._channels.items()):
+            channel.closed = True
+            with suppress(RuntimeError):  # The loop has closed, and the channel with it.
+                loop.call_soon_threadsafe(channel.fail, ConnectionError("the cache was closed"))
+
+
+_transports: WeakSet[PipelinedTransport] = WeakSet()
+_kept_over_fork: list[object] = []
+
+
+def _keep_parents_channels() -> None:
+    """Finalising one in a child would take its socket out of the selector that the parent still uses."""
+    _kept_over_fork.extend(transport._channels for transport in _transports)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_keep_parents_channels, after_in_parent=_kept_over_fork.clear)
+
+
+async def _close_with_loop(channel: "_Channel") -> AsyncGenerator[None, None]:
+    """A loop finalises its async generators before it closes."""
+    try:
+        yield
+    finally:
+        channel.fail(ConnectionError("the event loop is closing"))
+        await asyncio.sleep(0)
+
+
+class _Channel(asyncio.Protocol):
+    def __init__(self, server: Server, loop: asyncio.AbstractEventLoop) -> None:
+        self._server, self._loop = server, loop
+        self._reader = hiredis.Reader(replyError=DefaultParser.parse_error)
+        self._transport: asyncio.Transport | None = None
+        self._greeting = deque(server.greeting())
+        self._unsent: list[bytes] = []
+        self._waiting: deque[tuple[asyncio.Future[list[Any]], int]] = deque()
+        self._replies: list[Any] = []
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._silence = 0.0
+        self._backlog = 0
+        self.closed = False
+        self._connecting = loop.create_task(self._connect())
+
+    async def _connect(self) -> None:
+        server = self._server
+        try:
+            if server.path:
+                await self._loop.create_unix_connection(lambda: self, server.path)
+            else:
+                await self._loop.create_connection(lambda: self, server.host, server.port, ssl=server.tls)
+        except (OSError, asyncio.CancelledError) as error:
+            self.fail(error)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = transport  # type: ignore[assignment]
+        self._silence = 0
+        if self.closed:
+            transport.close()
+        else:
+            self._write(pack_command(self._greeting[0]))
+
+    def send(self, packed: bytes, count: int) -> asyncio.Future[list[Any]]:
+        future = self._loop.create_future()
+        if self._greeting:
+            self._unsent.append(packed)
+        elif not self._waiting:
+            self._write(packed)
+        else:
+            if not self._unsent:
+                self._loop.call_soon(self._flush)
+            self._unsent.append(packed)
+            if len(self._unsent) == _FLUSH_EVERY:
+                self._flush()
+        self._waiting.append((future, count))
+        if self._watchdog is None:
+            self._silence = 0
+            self._watch()
+        return future
+
+    def _flush(self) -> None:
+        if self._unsent:
+            unsent, self._unsent = self._unsent, []
+            self._write(b"".join(unsent))
+
+    def _write(self, data: bytes) -> None:
+        if self._transport:
+            self._transport.write(data)
+
+    def data_received(self, data: bytes) -> None:
+        self._silence = 0
+        reader, waiting = self._reader, self._waiting
+        try:
+            reader.feed(data)
+            while (reply := reader.gets()) is not False:
+                if self._greeting:
+                    self._greeted(reply)
+                    continue
+                self._replies.append(reply)
+                if len(self._replies) == waiting[0][1]:
+                    future, _ = waiting.popleft()
+                    if not future.done():
+                        future.set_result(self._replies)
+                    self._replies = []
+        except Exception as error:  # The stream can't be trusted any more.
+            self.fail(error)
+
+    def _greeted(self, reply: object) -> None:
+        if isinstance(reply, Exception):
+            raise reply
+        self._greeting.popleft()
+        if self._greeting:
+            self._write(pack_command(self._greeting[0]))
+        else:
+            self._server.has_worked = True
+            self._flush()
+
+    def _watch(self) -> None:
+        delay = self._server.timeout / _SLICES
+        self._watchdog = self._loop.call_later(delay, self._check, self._loop.time() + 2 * delay)
+
+    def _check(self, late: float) -> None:
+        """Count silence in slices. A blocked loop isn't a dead server, so a late slice counts little."""
+        self._watchdog = None
+        backlog = self._transport.get_write_buffer_size() if self._transport else 0
+        if backlog < self._backlog:
+            self._silence = 0
+        self._backlog = backlog
+        self._silence += 1 if self._loop.time() < late else 0.25
+        if self._waiting and self._silence >= _SLICES:
+            self.fail(TimeoutError(f"no reply within {self._server.timeout:g} s"))
+        elif self._waiting:
+            self._watch()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.fail(error or ConnectionError("the server closed the connection"))
+
+    def fail(self, error: BaseException) -> None:
+        self.closed = True
+        transport, self._transport = self._transport, None
+        if transport:
+            transport.abort()
+        self._connecting.cancel()
+        if self._watchdog:
+            self._watchdog.cancel()
+        while self._waiting:
+            future, _ = self._waiting.popleft()
+            if not future.done():
+                future.set_exception(self._server.failure(error, connecting=bool(self._greeting)))

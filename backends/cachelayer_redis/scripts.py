@@ -1,0 +1,23 @@
+"""The Lua scripts, each joined with the shared parts that it uses."""
+
+from hashlib import sha1
+from importlib.resources import files
+
+
+class Script:
+    def __init__(self, name: str, *shared: str) -> None:
+        paths = [*(f"shared/{part}" for part in ("prelude", *shared)), name]
+        self.text = b"\n".join((files("cachelayer_redis") / f"lua/{path}.lua").read_bytes() for path in paths)
+        self.sha = sha1(self.text, usedforsecurity=False).hexdigest().encode()
+
+
+CONNECT = Script("connect")
+POSITION = Script("position")
+READ = Script("read", "find")
+CLAIM = Script("claim", "find")
+RENEW = Script("renew", "leases")
+FILL = Script("fill", "leases", "writes")
+REPLACE = Script("replace", "invalidations", "writes")
+INVALIDATE = Script("invalidate", "invalidations")
+HEARTBEAT = Script("heartbeat", "processes")
+CONFIRMED = Script("confirmed", "processes")

@@ -1,0 +1,191 @@
+"""The store's operations as Redis commands. lua/shared/prelude.lua describes the keys."""
+
+from collections.abc import Sequence
+from math import ceil
+from typing import Any
+
+from redis.exceptions import NoScriptError
+
+from cachelayer.backend import (
+    PASS_SECONDS,
+    Busy,
+    Changes,
+    Context,
+    Found,
+    Granted,
+    Refused,
+    Slot,
+    Store,
+    Write,
+)
+from cachelayer_redis import scripts
+from cachelayer_redis.blocking import BlockingTransport
+from cachelayer_redis.pipelined import PipelinedTransport
+from cachelayer_redis.scripts import Script
+from cachelayer_redis.server import Server, pack_command
+
+_MAX_VARIANTS = 10_000
+
+
+class _MoreNames(Exception):
+    """The entry has other names than the reader knew, so its tokens weren't all fetched."""
+
+
+class RedisStore(Store):
+    def __init__(
+        self, server: Server, context: Context, transport: BlockingTransport | PipelinedTransport
+    ) -> None:
+        self._server, self._transport = server, transport
+        self._values, self._tokens = server.prefix + b"v:", server.prefix + b"t:"
+        self._wants_ttl = context.keeps_local_copies
+        self._trust_ms = _ms(context.max_staleness)
+        self._read_by_script: set[bytes] = set()
+        """The variants whose last entry had more names than its reader knew."""
+
+    async def read(self, slot: Slot) -> Found | None:
+        """Plain commands are cheaper than a script, but fetch only the tokens known beforehand."""
+        if slot.variant not in self._read_by_script:
+            replies = await self._transport.execute(self._pack_read(slot), 1 + self._wants_ttl)
+            try:
+                return self._check(slot, replies)
+            except _MoreNames:
+                pass
+        return self._found(slot, await self._run(scripts.READ, slot.variant, slot.key))
+
+    async def read_many(self, slots: Sequence[Slot]) -> list[Found | None]:
+        answers: list[Found | None] = [None] * len(slots)
+        step, scripted = 1 + self._wants_ttl, []
+        if any(slot.variant in self._read_by_script for slot in slots):
+            scripted = list(range(len(slots)))
+        else:
+            replies = await self._transport.execute(b"".join(map(self._pack_read, slots)), step * len(slots))
+            for index, slot in enumerate(slots):
+                try:
+                    answers[index] = self._check(slot, replies[index * step : (index + 1) * step])
+                except _MoreNames:
+                    scripted.append(index)
+        if scripted:
+            replies = await self._run_many(scripts.READ, [(slots[i].variant, slots[i].key) for i in scripted])
+            for index, reply in zip(scripted, replies, strict=True):
+                answers[index] = self._found(slots[index], reply)
+        return answers
+
+    def _pack_read(self, slot: Slot) -> bytes:
+        key = b"%b%b:%b" % (self._values, slot.variant, slot.key)
+        packed = pack_command((b"MGET", key, *map(self._tokens.__add__, slot.names)))
+        return pack_command((b"PTTL", key)) + packed if self._wants_ttl else packed
+
+    def _check(self, slot: Slot, replies: list[Any]) -> Found | None:
+        fetched, ttl_ms = replies[-1], replies[0] if self._wants_ttl else 0
+        if type(fetched) is not list or type(ttl_ms) is not int:
+            raise self._failure(next(reply for reply in replies if isinstance(reply, Exception)))
+        stored = fetched[0]
+        if stored is None:
+            return None
+        names = b" ".join(slot.names)
+        if all(fetched):
+            header = b"%b\n%b\n" % (names, b" ".join(fetched[1:]))
+            if stored.startswith(header):
+                return Found(memoryview(stored)[len(header) :], slot.names, ttl_ms / 1000)
+        if stored.startswith(names + b"\n"):
+            return None
+        raise _MoreNames
+
+    def _found(self, slot: Slot, reply: list[Any] | None) -> Found | None:
+        """Read an entry that a script has checked."""
+        if reply is None:
+            return None
+        stored, ttl_ms = reply
+        names_end = stored.index(b"\n")
+        names = tuple(stored[:names_end].split())
+        if names == slot.names:
+            names = slot.names
+            self._read_by_script.discard(slot.variant)
+        elif len(self._read_by_script) < _MAX_VARIANTS:
+            self._read_by_script.add(slot.variant)
+        return Found(memoryview(stored)[stored.index(b"\n", names_end + 1) + 1 :], names, ttl_ms / 1000)
+
+    async def claim(
+        self, slot: Slot, owner: bytes, lease: float, timeout: float, look: bool
+    ) -> Found | Granted | Busy:
+        names = b" ".join(slot.names)
+        reply = await self._run(
+            scripts.CLAIM, slot.variant, slot.key, names, owner, _ms(lease), _ms(timeout), +look
+        )
+        if type(reply) is bytes:
+            return Granted(int(reply))
+        if type(reply[0]) is int:
+            return Busy(reply[0] / 1000, reply[1] / 1000)
+        return self._found(slot, reply)  # type: ignore[return-value]
+
+    async def renew(self, leases: Sequence[tuple[Slot, bytes, float]]) -> None:
+        arguments = [
+            part for slot, owner, life in leases for part in (slot.variant, slot.key, owner, _ms(life))
+        ]
+        await self._run(scripts.RENEW, self._server.channel, *arguments)
+
+    async def fill(self, write: Write, owner: bytes) -> int | None:
+        reply = await self._run(scripts.FILL, *self._describe(write), owner, _ms(PASS_SECONDS))
+        return int(reply) if reply else None
+
+    async def replace(self, writes: Sequence[Write], fence: bytes) -> list[tuple[int, bool]]:
+        replies = await self._run_many(scripts.REPLACE, [(*self._describe(write), fence) for write in writes])
+        return [(int(position), bool(sound)) for position, sound in replies]
+
+    def _describe(self, write: Write) -> tuple[bytes | int, ...]:
+        slot, since = write.slot, b"" if write.since is None else write.since
+        names = b" ".join(slot.names)
+        return (
+            slot.variant,
+            slot.key,
+            names,
+            since,
+            _ms(write.ttl),
+            write.payload or b"",
+            self._server.channel,
+        )
+
+    async def invalidate(self, names: Sequence[bytes], confirm: bool) -> int:
+        return int(await self._run(scripts.INVALIDATE, b" ".join(names), self._server.channel, +confirm))
+
+    async def position(self) -> int:
+        return int(await self._run(scripts.POSITION))
+
+    async def heartbeat(self, process: bytes, applied: int | None, trust: float) -> Changes:
+        position, *names = await self._run(
+            scripts.HEARTBEAT, process, b"" if applied is None else applied, _ms(trust)
+        )
+        return Changes(applied, int(position), names[0] if names else None)
+
+    async def confirmed(self, position: int) -> bool:
+        return bool(await self._run(scripts.CONFIRMED, position, self._trust_ms))
+
+    def close(self) -> None:
+        self._transport.close()
+
+    async def _run(self, script: Script, *arguments: bytes | int) -> Any:
+        return (await self._run_many(script, [arguments]))[0]
+
+    async def _run_many(self, script: Script, runs: Sequence[tuple[bytes | int, ...]]) -> list[Any]:
+        execute, key = self._transport.execute, self._server.log_key
+        packed = b"".join(
+            [pack_command((b"EVALSHA", script.sha, b"1", key, *arguments)) for arguments in runs]
+        )
+        replies = await execute(packed, len(runs))
+        for index, reply in enumerate(replies):
+            if isinstance(reply, NoScriptError):  # It didn't run, so sending it again is safe.
+                (reply,) = await execute(pack_command((b"EVAL", script.text, b"1", key, *runs[index])), 1)
+                replies[index] = reply
+            if isinstance(reply, Exception):
+                raise self._failure(reply)
+        return replies
+
+    def _failure(self, reply: Exception) -> Exception:
+        failure = self._server.failure(reply)
+        if not isinstance(failure, Refused):  # A demoted primary: the name may lead elsewhere by now.
+            self.close()
+        return failure
+
+
+def _ms(seconds: float) -> int:
+    return ceil(seconds * 1000)

@@ -1,0 +1,224 @@
+"""What a backend must provide. docs/architecture.md explains how the parts fit.
+
+Everything that can be invalidated has a *name*: a key, a tag, a function, or `EVERYTHING`. Names are
+printable ASCII without spaces, at most 160 bytes. Each invalidation takes the next *position* in the
+namespace's log. A log that is lost starts again at an unrelated position. All times are seconds.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from cachelayer.errors import BackendUnavailable
+
+EVERYTHING = b"*"
+PASS_SECONDS = 5.0
+
+
+class Refused(BackendUnavailable):
+    """The server answered with an error, so it is alive."""
+
+
+@dataclass(frozen=True)
+class Address:
+    """A parsed URL. `options` holds the query parameters that the backend declared."""
+
+    scheme: str
+    hosts: tuple[tuple[str, int | None], ...]
+    path: str
+    username: str | None = field(repr=False)
+    password: str | None = field(repr=False)
+    options: Mapping[str, str] = field(repr=False)
+
+    def __str__(self) -> str:
+        hosts = (
+            (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "") for host, port in self.hosts
+        )
+        return f"{self.scheme}://{','.join(hosts)}{self.path}"
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a backend needs to know of its cache."""
+
+    address: Address
+    namespace: str
+    timeout: float
+    max_staleness: float
+    keeps_local_copies: bool
+    local_bytes: int
+    clock: Callable[[], float]
+
+
+@dataclass(slots=True)
+class Slot:
+    """Where one entry lives. Each variant of a key has its own value and lease."""
+
+    key: bytes
+    variant: bytes
+    names: tuple[bytes, ...]
+    """The names known to cover the entry: `key` first, and `EVERYTHING` among them."""
+
+
+@dataclass(slots=True)
+class Found:
+    """An unexpired entry, none of whose names was invalidated since it was written."""
+
+    payload: bytes | memoryview
+    names: tuple[bytes, ...]
+    ttl: float
+    """The life left. May be 0 for a cache that keeps no local copies."""
+
+
+@dataclass(slots=True)
+class Granted:
+    """The caller may load."""
+
+    since: int
+    """The log's position, to hand back with the result."""
+
+
+@dataclass(slots=True)
+class Busy:
+    """Another process is loading."""
+
+    lease_left: float
+    timeout_left: float
+
+
+@dataclass(slots=True)
+class Write:
+    """A result on its way to the shared tier."""
+
+    slot: Slot
+    payload: bytes | None
+    """None stores nothing, but the write is judged all the same."""
+    ttl: float
+    since: int | None
+    """The write is void if one of the slot's names was, or may have been, invalidated after this."""
+
+
+@dataclass(slots=True)
+class Changes:
+    """The names invalidated after one position, up to another."""
+
+    after: int | None
+    position: int
+    names: Sequence[bytes] | None
+    """None if the log can't tell."""
+    confirm: bool = False
+    """Somebody waits for every process to acknowledge this position."""
+
+
+@dataclass(slots=True)
+class Released:
+    """A lease that some process waits for has ended."""
+
+    key: bytes
+
+
+class Store(ABC):
+    """The operations of a shared tier, written once: those of a blocking store never suspend.
+
+    Each raises `BackendUnavailable` on failure, and is never retried. A lease's `owner` is
+    `<process>.<load>`.
+    """
+
+    @abstractmethod
+    async def read(self, slot: Slot) -> Found | None:
+        """Fetch a valid entry. It may carry more names than the slot knows."""
+
+    @abstractmethod
+    async def read_many(self, slots: Sequence[Slot]) -> list[Found | None]:
+        """`read` for several slots, in as few round trips as possible."""
+
+    @abstractmethod
+    async def claim(
+        self, slot: Slot, owner: bytes, lease: float, timeout: float, look: bool
+    ) -> Found | Granted | Busy:
+        """Return the valid entry (if `look`), or else take the lease, in one atomic step.
+
+        A lease doesn't stand in the way if the same process holds it, or if one of the slot's names
+        was invalidated after it was granted. Nobody is `Busy` while a pass marker stands.
+        """
+
+    @abstractmethod
+    async def renew(self, leases: Sequence[tuple[Slot, bytes, float]]) -> None:
+        """Set the life of each lease that its owner still holds. 0 releases it."""
+
+    @abstractmethod
+    async def fill(self, write: Write, owner: bytes) -> int | None:
+        """Store a load's result and release its lease. Return the position, or None if it is void.
+
+        A sound write that stores nothing leaves a pass marker for `PASS_SECONDS`.
+        """
+
+    @abstractmethod
+    async def replace(self, writes: Sequence[Write], fence: bytes) -> list[tuple[int, bool]]:
+        """Invalidate each key, then store its write unless void. Return (position, sound) for each.
+
+        Does nothing once the name `fence` is invalidated: that is how a sender that gave up stops a
+        delayed command.
+        """
+
+    @abstractmethod
+    async def invalidate(self, names: Sequence[bytes], confirm: bool) -> int:
+        """Invalidate names, and return the position. No process hears of it before it is in effect."""
+
+    @abstractmethod
+    async def position(self) -> int:
+        """The log's latest position."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Drop the connections. The next operation opens new ones."""
+
+    async def heartbeat(self, process: bytes, applied: int | None, trust: float) -> Changes:
+        """Register a process for `trust` seconds (0 removes it), and return what it has missed."""
+        raise NotImplementedError("a backend that doesn't deliver inline needs heartbeats")
+
+    async def confirmed(self, position: int) -> bool:
+        """Whether every process has applied this position, or must have lost its trust."""
+        return True
+
+
+class Subscription(ABC):
+    """A blocking feed of messages. It may lose some: heartbeats make up for that."""
+
+    @abstractmethod
+    def receive(self, timeout: float) -> Changes | Released | None:
+        """Wait for one message. Raises `BackendUnavailable` once the feed is broken."""
+
+    @abstractmethod
+    def interrupt(self) -> None:
+        """From another thread, end a wait early."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """End the feed."""
+
+
+class Backend(ABC):
+    """One cache's way to a shared tier. Registered by URL scheme in the group `cachelayer.backends`.
+
+    The constructor validates the address, raising `ConfigError`, and doesn't connect.
+    """
+
+    url_options: ClassVar[tuple[str, ...]] = ()
+    max_value_bytes: int
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    @abstractmethod
+    def open(self, *, blocking: bool) -> Store:
+        """Make a store for any number of threads or event loops. In a forked child, stores are made anew."""
+
+    def subscribe(self) -> Subscription | None:
+        """Open a feed of messages, if the backend has one. Without one, the log is polled."""
+        return None
+
+    def deliver_inline(self, listener: Callable[[Changes | Released], object]) -> bool:
+        """Offer to skip feed and heartbeats: a backend inside this process calls the method itself."""
+        return False

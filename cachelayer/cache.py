@@ -1,0 +1,223 @@
+"""`Cache` and `cache.aio`: two thin faces of the same flows."""
+
+import os
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, Self, TypeVar, Unpack
+
+from cachelayer.backend import EVERYTHING
+from cachelayer.config import Options, read_config, resolve
+from cachelayer.core.calls import DEFAULT_LOAD_TIMEOUT, Policy, Ttl, read_ttl
+from cachelayer.core.deferred import Held
+from cachelayer.core.engine import Engine
+from cachelayer.core.invalidation import invalidate
+from cachelayer.core.link import log
+from cachelayer.core.names import tag_names
+from cachelayer.core.runtime import run
+from cachelayer.core.stats import Stats, collect
+from cachelayer.strategies import by_key
+from cachelayer.strategies.cached import CachedFunction, check_takes_result
+from cachelayer.strategies.parameters import Tags
+from cachelayer.strategies.typed import Decorator
+from cachelayer.units import Duration, to_seconds
+
+K = TypeVar("K")
+T = TypeVar("T")
+
+_warned_of_memory = False
+
+
+class Cache:
+    """A local tier in front of a shared one. It connects on first use.
+
+    The URL defaults to $CACHELAYER_URL, and then to memory://. The options are `namespace` ("default"),
+    `local_entries` (100,000), `local_bytes` ("64MiB"), `timeout` (0.5), `max_staleness` (1),
+    `outage_ttl` and `pickle_secret`.
+
+    Every method that invalidates returns whether the server took the invalidation. With `wait=True` it
+    returns once no process can serve the old values, or raises `BackendUnavailable`.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        clock: Callable[[], float] = time.monotonic,
+        **options: Unpack[Options],
+    ) -> None:
+        global _warned_of_memory
+        self._engine = Engine(resolve(url, options), clock)
+        self.aio = AsyncCache(self._engine)
+        if not (self._engine.settings.url_chosen or _warned_of_memory):
+            _warned_of_memory = True
+            log.warning(
+                "no URL and no $CACHELAYER_URL: using memory://, where each process has a cache of its own"
+            )
+
+    @classmethod
+    def from_config(cls, source: str | os.PathLike[str] | Mapping[str, Any]) -> Self:
+        """Make a cache from a TOML file or a mapping."""
+        return cls(**read_config(source))
+
+    def cached(
+        self,
+        ttl: Ttl,
+        *,
+        tags: Tags = (),
+        ignore: Iterable[str] = (),
+        key: str | Callable[..., Any] | None = None,
+        name: str | None = None,
+        version: int | str | None = None,
+        when: Callable[[Any], object] | None = None,
+        copy: bool = True,
+        load_timeout: Duration = DEFAULT_LOAD_TIMEOUT,
+    ) -> Decorator:
+        """Cache a function, a method or a coroutine function by its arguments."""
+        if when is not None:
+            check_takes_result(when, "when")
+        if callable(ttl):
+            check_takes_result(ttl, "ttl")
+        policy = Policy(read_ttl(ttl), when, to_seconds(load_timeout, "load_timeout"))
+
+        def decorate(function: Any, /) -> Any:
+            options: Any = {"tags": tags, "ignore": ignore, "key": key, "name": name, "version": version}
+            return CachedFunction(self._engine, function, policy, copy=copy, **options).decorate()
+
+        return decorate
+
+    def get(self, key: object, default: Any = None) -> Any:
+        """The key's value, or `default`."""
+        engine, frozen = self._engine, by_key.local_key(key)
+        if entry := engine.local.hit(engine.by_key, frozen):
+            return entry.take()
+        return run(by_key.get(engine, engine.blocking, frozen, default))
+
+    def get_many(self, keys: Iterable[K]) -> dict[K, Any]:
+        """The values of those keys that have one."""
+        return run(by_key.get_many(self._engine, self._engine.blocking, keys))
+
+    def get_or_load(self, key: object, loader: Callable[[], T], ttl: Ttl, tags: Iterable[str] = ()) -> T:
+        """The key's value. If it has none, one caller among all processes runs `loader`."""
+        engine, frozen = self._engine, by_key.local_key(key)
+        if entry := engine.local.hit(engine.by_key, frozen):
+            return entry.take()  # type: ignore[no-any-return]
+        return run(by_key.get_or_load(engine, engine.blocking, frozen, loader, ttl, tags))  # type: ignore[no-any-return]
+
+    def set(self, key: object, value: object, ttl: Ttl, tags: Iterable[str] = ()) -> bool:
+        """Replace the key's value in every process."""
+        return run(by_key.set_many(self._engine, self._engine.blocking, [(key, value)], ttl, tags))
+
+    def set_many(self, mapping: Mapping[Any, Any], ttl: Ttl, tags: Iterable[str] = ()) -> bool:
+        """`set` for each item."""
+        return run(by_key.set_many(self._engine, self._engine.blocking, by_key.items_of(mapping), ttl, tags))
+
+    def delete(self, key: object, *, wait: bool = False) -> bool:
+        """Invalidate one key."""
+        return self.delete_many([key], wait=wait)
+
+    def delete_many(self, keys: Iterable[Any], *, wait: bool = False) -> bool:
+        """Invalidate several keys."""
+        return run(by_key.delete_many(self._engine, self._engine.blocking, keys, wait))
+
+    def invalidate_tags(self, *tags: str, wait: bool = False) -> bool:
+        """Invalidate every entry that has any of the tags."""
+        return run(invalidate(self._engine, self._engine.blocking, tag_names(tags), wait))
+
+    def clear(self, *, wait: bool = False) -> bool:
+        """Invalidate every entry of this namespace."""
+        return run(invalidate(self._engine, self._engine.blocking, [EVERYTHING], wait))
+
+    def deferred(self, *, wait: bool = False) -> "Deferred":
+        """Hold invalidations until the end of a `with` or `async with` block. Put it around a transaction."""
+        return Deferred(self._engine, wait)
+
+    def stats(self) -> Stats:
+        """What this process has done."""
+        return collect(self._engine)
+
+    def close(self) -> None:
+        """Release the thread and connections. Undelivered invalidations raise `BackendUnavailable`."""
+        run(self._engine.close(self._engine.blocking))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aio.close()
+
+    def __repr__(self) -> str:
+        settings = self._engine.settings
+        return f"Cache({str(settings.address)!r}, namespace={settings.namespace!r})"
+
+
+class AsyncCache:
+    """`Cache`'s methods, awaited."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    async def get(self, key: object, default: Any = None) -> Any:
+        engine, frozen = self._engine, by_key.local_key(key)
+        if entry := engine.local.hit(engine.by_key, frozen):
+            return entry.take()
+        return await by_key.get(engine, engine.asyncio, frozen, default)
+
+    async def get_many(self, keys: Iterable[K]) -> dict[K, Any]:
+        return await by_key.get_many(self._engine, self._engine.asyncio, keys)
+
+    async def get_or_load(
+        self, key: object, loader: Callable[[], Awaitable[T] | T], ttl: Ttl, tags: Iterable[str] = ()
+    ) -> T:
+        engine, frozen = self._engine, by_key.local_key(key)
+        if entry := engine.local.hit(engine.by_key, frozen):
+            return entry.take()  # type: ignore[no-any-return]
+        return await by_key.get_or_load(engine, engine.asyncio, frozen, loader, ttl, tags)  # type: ignore[no-any-return]
+
+    async def set(self, key: object, value: object, ttl: Ttl, tags: Iterable[str] = ()) -> bool:
+        return await by_key.set_many(self._engine, self._engine.asyncio, [(key, value)], ttl, tags)
+
+    async def set_many(self, mapping: Mapping[Any, Any], ttl: Ttl, tags: Iterable[str] = ()) -> bool:
+        return await by_key.set_many(self._engine, self._engine.asyncio, by_key.items_of(mapping), ttl, tags)
+
+    async def delete(self, key: object, *, wait: bool = False) -> bool:
+        return await self.delete_many([key], wait=wait)
+
+    async def delete_many(self, keys: Iterable[Any], *, wait: bool = False) -> bool:
+        return await by_key.delete_many(self._engine, self._engine.asyncio, keys, wait)
+
+    async def invalidate_tags(self, *tags: str, wait: bool = False) -> bool:
+        return await invalidate(self._engine, self._engine.asyncio, tag_names(tags), wait)
+
+    async def clear(self, *, wait: bool = False) -> bool:
+        return await invalidate(self._engine, self._engine.asyncio, [EVERYTHING], wait)
+
+    def deferred(self, *, wait: bool = False) -> "Deferred":
+        return Deferred(self._engine, wait)
+
+    async def close(self) -> None:
+        await self._engine.close(self._engine.asyncio)
+
+
+class Deferred:
+    """The invalidations go out even if the block fails: part of its work may have been committed."""
+
+    def __init__(self, engine: Engine, wait: bool) -> None:
+        self._engine, self._wait = engine, wait
+
+    def __enter__(self) -> None:
+        self._held = Held(self._engine, self._wait)
+
+    def __exit__(self, error: object, *_: object) -> None:
+        run(invalidate(self._engine, self._engine.blocking, self._held.end(bool(error)), self._held.wait))
+
+    async def __aenter__(self) -> None:
+        self.__enter__()
+
+    async def __aexit__(self, error: object, *_: object) -> None:
+        await invalidate(self._engine, self._engine.asyncio, self._held.end(bool(error)), self._held.wait)

@@ -1,0 +1,131 @@
+"""Settings from arguments, the URL's query and the environment, in that order of precedence."""
+
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, TypedDict
+
+from cachelayer.backend import Address, Backend
+from cachelayer.errors import ConfigError
+from cachelayer.units import Duration, to_bytes, to_count, to_seconds
+from cachelayer.urls import find_backend, parse_url
+
+_PREFIX = "CACHELAYER_"
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `Cache`. `Settings` has their defaults."""
+
+    namespace: str
+    local_entries: int
+    local_bytes: int | str
+    timeout: Duration
+    max_staleness: Duration
+    outage_ttl: Duration
+    pickle_secret: str | bytes
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Validated settings."""
+
+    address: Address
+    backend: type[Backend]
+    url_chosen: bool
+    namespace: str = "default"
+    local_entries: int = 100_000
+    local_bytes: int = 64 * 2**20
+    timeout: float = 0.5
+    max_staleness: float = 1.0
+    outage_ttl: float | None = None
+    pickle_secret: bytes | None = field(default=None, repr=False)
+
+
+def _to_namespace(namespace: object, option: str) -> str:
+    if isinstance(namespace, str) and re.fullmatch(r"[\w.:/-]{1,64}", namespace, re.ASCII):
+        return namespace
+    raise ConfigError(f"{option} must be 1 to 64 ASCII letters, digits or any of _ . : / -")
+
+
+def _to_secret(secret: object, option: str) -> bytes:
+    if isinstance(secret, str | bytes) and len(secret) >= 16:
+        return os.fsencode(secret)
+    raise ConfigError(f"{option} must be text or bytes, at least 16 long")
+
+
+_READERS: dict[str, Callable[[object, str], Any]] = {
+    "namespace": _to_namespace,
+    "local_entries": to_count,
+    "local_bytes": to_bytes,
+    "timeout": to_seconds,
+    "max_staleness": to_seconds,
+    "outage_ttl": to_seconds,
+    "pickle_secret": _to_secret,
+}
+
+
+def resolve(url: str | None, options: Mapping[str, object]) -> Settings:
+    """Merge and validate every source of settings."""
+    environment = _environment()
+    if url is None:
+        url = environment.get("url")
+    address = parse_url("memory://" if url is None else url)
+    backend = find_backend(address.scheme)
+    reject_unknown(options, _READERS, "option")
+    reject_unknown(address.options, [*_READERS, *backend.url_options], "URL option")
+
+    values = {}
+    for name, read in _READERS.items():
+        if options.get(name) is not None:
+            values[name] = read(options[name], name)
+        elif name in address.options:
+            values[name] = read(address.options[name], f"the URL's {name}")
+        elif name in environment:
+            values[name] = read(environment[name], _PREFIX + name.upper())
+    own_options = {name: value for name, value in address.options.items() if name not in _READERS}
+    return Settings(replace(address, options=own_options), backend, url is not None, **values)
+
+
+def _environment() -> dict[str, str]:
+    known = [name.upper() for name in ("url", *_READERS)]
+    given = {name.removeprefix(_PREFIX): v for name, v in os.environ.items() if name.startswith(_PREFIX)}
+    # Only near misses are errors: Kubernetes sets CACHELAYER_PORT and more for a service of this name.
+    typos = [_PREFIX + name for name in given if get_close_matches(name, known, cutoff=0.65)]
+    reject_unknown(typos, [_PREFIX + name for name in known], "environment variable")
+    return {name.lower(): value for name, value in given.items() if value}
+
+
+def reject_unknown(given: Iterable[str], known: Iterable[str], what: str) -> None:
+    """Raise for the first name that isn't known, suggesting the nearest."""
+    known = list(known)
+    for name in given:
+        if name not in known:
+            nearest = get_close_matches(name, known, n=1)
+            hint = f"did you mean {nearest[0]!r}?" if nearest else f"the choices are {', '.join(known)}"
+            raise ConfigError(f"unknown {what} {name!r}: {hint}")
+
+
+def read_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
+    """Return `Cache`'s arguments from a mapping or a TOML file."""
+    if not isinstance(source, Mapping):
+        if "://" in str(source):
+            raise ConfigError("from_config takes a TOML file or a mapping; give a URL to Cache() itself")
+        try:
+            source = tomllib.loads(Path(source).read_text(encoding="utf-8-sig"))
+        except (OSError, TypeError, ValueError) as error:
+            raise ConfigError(f"can't read {source} as UTF-8 TOML: {error}") from None
+    tool = source.get("tool")
+    for table in (source, tool if isinstance(tool, Mapping) else {}):
+        for name, section in table.items():
+            if str(name).lower() == "cachelayer" and isinstance(section, Mapping):
+                return read_config(section)
+    given = {str(name).lower().replace("-", "_"): value for name, value in source.items()}
+    prefix = _PREFIX.lower()
+    # An application's whole settings: only the prefixed names are ours.
+    given = {name.removeprefix(prefix): v for name, v in given.items() if name.startswith(prefix)} or given
+    reject_unknown(given, ["url", *_READERS], "option")
+    return given

@@ -1,0 +1,57 @@
+"""What the read flow is asked for: one call, of one source."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from cachelayer.backend import Slot
+from cachelayer.errors import ConfigError
+from cachelayer.units import Duration, to_seconds
+
+if TYPE_CHECKING:
+    from cachelayer.core.local import Entry
+
+Ttl = Duration | Callable[[Any], Duration]
+DEFAULT_LOAD_TIMEOUT = 60.0
+
+
+@dataclass(slots=True, eq=False)
+class Source:
+    """A cached function, or the by-key methods: its part of the local tier, and its counters."""
+
+    name: str
+    copy: bool = True
+    table: dict[Hashable, "Entry"] = field(default_factory=dict)
+    missed_last: bool = False
+    retired_hits: int = 0
+    """Local hits of entries that are gone. Live entries count their own."""
+    shared_hits: int = 0
+    loads: int = 0
+    coalesced: int = 0
+    errors: int = 0
+
+
+@dataclass(slots=True)
+class Policy:
+    """How a source's results are loaded and kept."""
+
+    ttl: float | Callable[[Any], Duration]
+    when: Callable[[Any], object] | None = None
+    load_timeout: float = DEFAULT_LOAD_TIMEOUT
+    borrows: bool = True
+    """The loader may use something that ends with its caller, such as a database session."""
+
+    def seconds(self, result: object) -> float:
+        return to_seconds(self.ttl(result), "ttl(result)") if callable(self.ttl) else self.ttl
+
+
+def read_ttl(ttl: Ttl) -> float | Callable[[Any], Duration]:
+    if ttl is None:
+        raise ConfigError("ttl=None: every entry expires, so give a duration such as '10m' or '365d'")
+    return ttl if callable(ttl) else to_seconds(ttl, "ttl")
+
+
+@dataclass(slots=True)
+class Call(Slot):
+    source: Source
+    local_key: Hashable

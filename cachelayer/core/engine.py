@@ -1,0 +1,102 @@
+"""The parts of one cache, and their life: first use, close, fork and collection."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+
+from cachetools import LRUCache
+
+from cachelayer.backend import EVERYTHING, Context
+from cachelayer.config import Settings
+from cachelayer.core import loads
+from cachelayer.core.calls import Source
+from cachelayer.core.codec import Codec
+from cachelayer.core.flights import Flights
+from cachelayer.core.follower import Follower
+from cachelayer.core.link import Link
+from cachelayer.core.local import UNLOGGED, LocalTier
+from cachelayer.core.runtime import AsyncioRuntime, BlockingRuntime, Runtime
+from cachelayer.errors import BackendUnavailable
+
+MAX_FUNCTIONS = 10_000
+
+_engines: weakref.WeakSet["Engine"] = weakref.WeakSet()
+
+
+class Engine:
+    def __init__(self, settings: Settings, clock: Callable[[], float]) -> None:
+        self.settings = settings
+        self.clock = clock
+        self.local = LocalTier(settings.local_entries, settings.local_bytes, clock)
+        self.codec = Codec(settings.namespace, settings.pickle_secret)
+        self.backend = settings.backend(
+            Context(
+                settings.address,
+                settings.namespace,
+                settings.timeout,
+                settings.max_staleness,
+                self.local.enabled,
+                settings.local_bytes,
+                clock,
+            )
+        )
+        self.by_key = Source("")
+        self.functions: LRUCache[Hashable, tuple[Source, dict[str, object]]] = LRUCache(MAX_FUNCTIONS)
+        """Each function's source, and what it captured."""
+        self.link = Link(str(settings.address))
+        self._begin_process()
+        _engines.add(self)
+
+    def _begin_process(self) -> None:
+        self.lock = threading.Lock()
+        self.flights = Flights()
+        self.blocking: Runtime = BlockingRuntime(self.backend.open(blocking=True))
+        self.asyncio: Runtime = AsyncioRuntime(self.backend.open(blocking=False))
+        self._new_follower()
+
+    def _new_follower(self) -> None:
+        self.follower = Follower(self.backend, self.link, self.local, self.flights)
+        self._stop_follower = weakref.finalize(self, self.follower.stop)
+
+    async def warm_up(self, runtime: Runtime) -> None:
+        """Start following the log, so that even the first result can be kept locally."""
+        self.follower.start()
+        await runtime.wait(self.follower.ready, 10 * self.settings.timeout)
+
+    async def close(self, runtime: Runtime) -> None:
+        """Deliver what is undelivered, and release the thread and the connections. Later use starts anew."""
+        try:
+            await self.link.clear_the_way(runtime.store, insist=True)
+        except BackendUnavailable as error:
+            raise BackendUnavailable(f"some invalidations are still undelivered: {error}") from None
+        finally:
+            await runtime.offload(self._release)
+
+    def _release(self) -> None:
+        with self.lock:
+            if not self.follower.inline:
+                self._stop_follower()
+                self.follower.join()
+                self.local.invalidate([EVERYTHING], UNLOGGED)
+                self.local.position = None
+                self.link.down = None
+                self._new_follower()
+            self.blocking.store.close()
+            self.asyncio.store.close()
+
+    def _after_fork(self) -> None:
+        self._stop_follower.detach()  # The feed's socket is still the parent's.
+        self.local.reset()
+        self.link = Link(str(self.settings.address), self.link.undelivered)
+        self._begin_process()
+
+
+def _after_fork() -> None:
+    loads.running.clear()
+    for engine in list(_engines):
+        engine._after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

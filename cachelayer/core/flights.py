@@ -1,0 +1,112 @@
+"""One look-up per key in this process: the first caller leads a flight, and the others join it.
+
+Sharing a result has one trap:
+
+1. The leader's result is checked by the server, and is valid.
+2. Someone invalidates the key, and their call returns.
+3. A new caller joins the flight, whose reply is still on its way.
+
+So callers and commands draw tickets from one counter, and a joiner accepts a result only if it arrived
+before the command that checked the result was sent.
+"""
+
+import asyncio
+import threading
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from cachelayer.backend import Slot
+from cachelayer.core.loads import current_load
+from cachelayer.core.local import Entry
+from cachelayer.core.runtime import Signal
+
+next_ticket = count().__next__
+
+
+@dataclass(slots=True)
+class Outcome:
+    value: Any
+    """The leader's own. Joiners get theirs from `entry` or `payload`."""
+    names: tuple[bytes, ...]
+    checked: int
+    """The ticket of the last command that showed the value to be current."""
+    payload: bytes | memoryview = b""
+    entry: Entry | None = None
+    vouched: bool = True
+    error: BaseException | None = None
+
+
+class Flight(Signal):
+    """Set when it ends. One that ends without an outcome was abandoned, and a joiner takes over."""
+
+    __slots__ = ("deadline", "loop", "outcome", "retry", "since", "slot", "thread")
+
+    def __init__(self, slot: Slot, loop: asyncio.AbstractEventLoop | None, timeout: float) -> None:
+        self.is_set = False
+        self.wakers = set()
+        self.slot = slot
+        self.loop = loop
+        self.thread = threading.get_ident()
+        self.deadline = time.monotonic() + timeout
+        self.outcome: Outcome | None = None
+        self.since: int | None = None
+        """While the loader runs, the position at which it began."""
+        self.retry: Signal | None = None
+        """While another process holds the lease, the way to make the leader ask again."""
+
+    def would_deadlock(self, loop: asyncio.AbstractEventLoop | None) -> bool:
+        """Whether this flight can't end while the caller waits for it."""
+        if self.thread == threading.get_ident() and (loop is None or loop is not self.loop):
+            return True
+        load = current_load()
+        while load and load.flight is not self:
+            load = load.parent
+        return load is not None
+
+
+class Flights:
+    def __init__(self) -> None:
+        self._flights: dict[tuple[bytes, bytes], Flight] = {}
+        self._lock = threading.Lock()
+
+    def join(self, mine: Flight) -> Flight:
+        """Return the flight for the slot, which is `mine` if the caller is to lead."""
+        key = mine.slot.key, mine.slot.variant
+        while (flight := self._flights.setdefault(key, mine)) is not mine:
+            if time.monotonic() < flight.deadline and not (flight.loop and flight.loop.is_closed()):
+                break
+            self._remove(flight)
+        return flight
+
+    def end(self, flight: Flight, outcome: Outcome | None = None) -> None:
+        if not flight.is_set:
+            flight.outcome = outcome
+            self._remove(flight)
+            flight.set()
+
+    def invalidate(self, names: Collection[bytes], position: int) -> None:
+        """Spare later callers the wait for a load whose result they would have to refuse."""
+        if not self._flights:
+            return
+        invalidated = set(names)
+        for flight in self._flights.copy().values():
+            if not invalidated.isdisjoint(flight.slot.names):
+                if flight.since is not None and flight.since < position:
+                    self._remove(flight)
+                elif retry := flight.retry:
+                    retry.set()
+
+    def retry(self, key: bytes | None) -> None:
+        """Make the leaders who wait for a key's lease, or for any lease, ask again."""
+        for flight in self._flights.copy().values():
+            if (retry := flight.retry) and key in (None, flight.slot.key):
+                retry.set()
+
+    def _remove(self, flight: Flight) -> None:
+        key = flight.slot.key, flight.slot.variant
+        with self._lock:
+            if self._flights.get(key) is flight:
+                del self._flights[key]

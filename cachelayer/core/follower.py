@@ -1,0 +1,175 @@
+"""The one background thread: it follows the invalidation log, and so keeps the local tier trusted.
+
+Messages bring invalidations at once, but may be lost. A heartbeat fetches whatever was missed, and the
+local tier is trusted for `max_staleness` from the moment that a good one was sent. The same round renews
+leases, replays undelivered invalidations, and notices when an outage ends.
+"""
+
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from math import inf
+
+from cachelayer.backend import EVERYTHING, Backend, Changes, Refused, Released, Subscription
+from cachelayer.core.flights import Flights
+from cachelayer.core.leases import Leases
+from cachelayer.core.link import Link, log
+from cachelayer.core.local import UNLOGGED, UNVOUCHED, LocalTier
+from cachelayer.core.runtime import Signal, run
+from cachelayer.errors import BackendUnavailable, CacheError
+
+_LONGEST_BEAT = 0.4
+_PROBE_EVERY = 0.1
+_RESUBSCRIBE_AFTER = 1.0
+
+
+class Follower:
+    """Holds nothing that leads back to the cache, so an unclosed cache can still be collected."""
+
+    def __init__(self, backend: Backend, link: Link, local: LocalTier, flights: Flights) -> None:
+        self._backend, self._link, self._local, self._flights = backend, link, local, flights
+        self._trust = backend.context.max_staleness
+        self._store = backend.open(blocking=True)  # Its own, so that it never queues behind callers.
+        self._start_lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._stopping = threading.Event()
+        self._feed: Subscription | None = None
+        self._subscribe_at = 0.0
+        self._heard = self._overdue = 0
+        self.ready = Signal()
+        """Set once the first heartbeat has been tried."""
+        self.inline = backend.deliver_inline(self._receive)
+        self.leases = Leases(self._store if self.inline else None)
+        if self.inline:
+            local.position = run(self._store.position())
+            local.trusted_until = inf
+            self.ready.set()
+
+    @property
+    def hears_messages(self) -> bool:
+        return self.inline or self._feed is not None
+
+    def start(self) -> None:
+        with self._start_lock:
+            if not (self._thread or self.inline):
+                self._thread = threading.Thread(target=self._follow, name="cachelayer", daemon=True)
+                self._thread.start()
+
+    def stop(self) -> None:
+        """Takes no lock that callers take, so a finaliser may call it."""
+        if self._thread:
+            self._stopping.set()
+            if feed := self._feed:
+                feed.interrupt()
+
+    def join(self) -> None:
+        if self._thread:
+            self._thread.join()
+
+    def invalidate_here(self, names: Sequence[bytes], position: int) -> None:
+        self._local.invalidate(names, position)
+        self._flights.invalidate(names, position)
+
+    def _follow(self) -> None:
+        try:
+            while not self._stopping.is_set():
+                began = time.monotonic()
+                try:
+                    self._beat()
+                except CacheError as error:
+                    self._link.failed(error, conclusive=True)
+                except Exception:
+                    log.exception("the heartbeat failed")
+                self.ready.set()
+                self._listen(
+                    began + (_PROBE_EVERY if self._link.down else min(self._trust / 3, _LONGEST_BEAT))
+                )
+        finally:
+            self._local.trusted_until = 0
+            self._unsubscribe()
+            if not self._link.down:
+                with suppress(CacheError):
+                    run(self._store.heartbeat(self.leases.process, None, 0))
+            self._store.close()
+            self.ready.set()
+
+    def _beat(self) -> None:
+        self._subscribe()
+        try:
+            run(self._link.clear_the_way(self._store, insist=True))
+        except Refused as error:
+            self._link.failed(error)
+        if self._catch_up():
+            self._catch_up()  # Acknowledges what the first one applied.
+        self.leases.renew(self._store)
+
+    def _catch_up(self) -> bool:
+        local, applied, sent = self._local, self._local.position, self._local.clock()
+        changes = run(self._store.heartbeat(self.leases.process, applied, self._trust))
+        self._apply(changes)
+        local.trusted_until = sent + self._trust
+        if self._link.answered():
+            local.invalidate([UNVOUCHED], UNLOGGED)
+            self._subscribe_at = 0
+        missed = applied is not None and changes.position != applied
+        if missed and changes.names is not None:
+            self._overdue = self._overdue or changes.position
+        return missed
+
+    def _subscribe(self) -> None:
+        if (
+            self._heard < self._overdue
+        ):  # A whole beat later the message still hasn't come: the feed is frozen.
+            self._unsubscribe()
+        self._overdue = 0
+        if self._feed or self._link.down or time.monotonic() < self._subscribe_at:
+            return
+        try:
+            self._feed = self._backend.subscribe()
+        except BackendUnavailable as error:
+            if isinstance(error, Refused):
+                self._link.warn("polling %s for invalidations, because subscribing failed: %s", error)
+            elif not self.ready.is_set:
+                raise  # The first callers are waiting: don't make them pay a second timeout.
+        self._subscribe_at = time.monotonic() + _RESUBSCRIBE_AFTER
+        self._flights.retry(None)
+
+    def _unsubscribe(self) -> None:
+        feed, self._feed = self._feed, None
+        if feed:
+            feed.close()
+
+    def _listen(self, until: float) -> None:
+        """Apply messages until it is time for a heartbeat, or a message calls for one."""
+        while (left := until - time.monotonic()) > 0 and not self._stopping.is_set():
+            if self._feed is None:
+                self._stopping.wait(left)
+                continue
+            try:
+                message = self._feed.receive(left)
+            except BackendUnavailable:
+                self._unsubscribe()
+                return
+            if message and self._receive(message):
+                return
+
+    def _receive(self, message: Changes | Released) -> bool:
+        """Apply a message, and return whether a heartbeat must follow."""
+        if isinstance(message, Released):
+            self._flights.retry(message.key)
+            return False
+        self._heard = message.position
+        applied = self._local.position
+        if message.after == applied or self.inline:
+            self._apply(message)
+            return message.confirm
+        return message.confirm or applied is None or message.position > applied
+
+    def _apply(self, changes: Changes) -> None:
+        if changes.names is None:
+            self._local.invalidate([EVERYTHING], UNLOGGED)
+            self._flights.retry(None)
+        elif changes.names:
+            self.invalidate_here(changes.names, changes.position)
+        self._local.position = changes.position

@@ -1,0 +1,90 @@
+"""Whether the server may be used, and the invalidations that it still has to be told of."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterable
+from itertools import count
+
+from cachelayer.backend import EVERYTHING, Refused, Store
+from cachelayer.errors import BackendUnavailable, CacheError, ConfigError
+
+log = logging.getLogger("cachelayer")
+
+FENCE = b"w:"
+"""Starts the name whose invalidation stops a write that was sent, but never answered."""
+BATCH = 1000
+MAX_UNDELIVERED = 10_000
+_FAILURES_TO_GO_DOWN = 3
+_LOG_EVERY = 60.0
+
+
+class Link:
+    """A few failures take the link down, and then callers stop trying. Only a heartbeat brings it up."""
+
+    def __init__(self, server: str, undelivered: Iterable[bytes] = ()) -> None:
+        self._server = server
+        self._lock = threading.Lock()
+        self._numbers = count()
+        self._failures = 0
+        self._logged: dict[str, float] = {}
+        self.down: CacheError | None = None
+        self.undelivered = dict.fromkeys(undelivered, -1)
+        self.errors = 0
+
+    async def clear_the_way(self, store: Store, insist: bool = False) -> None:
+        """Call before any operation, if `down` or `undelivered`. Raises if the server mustn't be used."""
+        if (down := self.down) and not insist:
+            raise ConfigError(*down.args) if isinstance(down, ConfigError) else _StillDown(*down.args)
+        while self.undelivered:
+            with self._lock:
+                batch = sorted(self.undelivered.items(), key=lambda item: not item[0].startswith(FENCE))[
+                    :BATCH
+                ]
+            if batch:
+                await store.invalidate([name for name, _ in batch], False)
+            with self._lock:
+                for name, number in batch:
+                    if self.undelivered.get(name) == number:  # Not if it was added again meanwhile.
+                        del self.undelivered[name]
+
+    def postpone(self, names: Iterable[bytes]) -> None:
+        with self._lock:
+            number = next(self._numbers)
+            self.undelivered.update(dict.fromkeys(names, number))
+            if len(self.undelivered) > MAX_UNDELIVERED:
+                fences = [name for name in self.undelivered if name.startswith(FENCE)][-BATCH:]
+                self.undelivered = dict.fromkeys([*fences, EVERYTHING], number)
+        self.warn("an invalidation was not delivered to %s: it holds in this process, and will be replayed")
+
+    def failed(self, error: CacheError, conclusive: bool = False) -> None:
+        if isinstance(error, _StillDown):
+            return
+        self.errors += 1
+        if isinstance(error, Refused):
+            self.warn("%s refused an operation: %s", error)
+            return
+        self._failures += 1
+        if conclusive or self._failures >= _FAILURES_TO_GO_DOWN:
+            if not self.down:
+                log.warning("going on without the shared tier: %s", error)
+            self.down = type(error)(*error.args)  # Without the traceback, which holds callers' frames.
+
+    def answered(self) -> bool:
+        """Note a good heartbeat, and return whether it ends an outage."""
+        was_down, self.down, self._failures = self.down, None, 0
+        if was_down:
+            self._logged.clear()
+            log.warning("%s is back", self._server)
+        return was_down is not None
+
+    def warn(self, message: str, *details: object) -> None:
+        """Log a message about the server, at most once a minute."""
+        now = time.monotonic()
+        if now >= self._logged.get(message, now):
+            self._logged[message] = now + _LOG_EVERY
+            log.warning(message, self._server, *details)
+
+
+class _StillDown(BackendUnavailable):
+    """Nothing was sent, so there is no new failure to count."""

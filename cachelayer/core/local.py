@@ -1,0 +1,167 @@
+"""The local tier: this process's copies, bounded, and found by any name that covers them.
+
+Readers take no lock. They check `trusted_until` first and then look in their source's table, so whoever
+extends the trust must have removed the invalidated entries before.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from cachelayer.backend import EVERYTHING
+from cachelayer.core.calls import Call, Source
+from cachelayer.core.copying import Copier, frozen_size, snapshot
+from cachelayer.core.eviction import Segments
+from cachelayer.core.loads import current_load, running
+
+UNLOGGED = 2**63
+"""The position of an invalidation that the server hasn't numbered: later than any entry."""
+UNVOUCHED = b"?"
+"""Covers the entries that the server hasn't seen."""
+
+# Measured costs of an entry and of each of its names, in every table that mentions them.
+_ENTRY_BYTES = 640
+_NAME_BYTES = 130
+_RECENT_NAMES = 2048
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    value: Any
+    copy: Copier | None
+    until: float
+    """When it expires. Negative if unvouched, which keeps it off the fast path."""
+    source: Source
+    key: Hashable
+    names: tuple[bytes, ...]
+    position: int
+    """Invalidations up to here came before it, however late they are heard of."""
+    size: int
+    hits: int = 0
+    hits_honoured: int = 0
+
+    def take(self) -> Any:
+        return self.value if self.copy is None else self.copy(self.value)
+
+
+class LocalTier:
+    def __init__(self, max_entries: int, max_bytes: int, clock: Callable[[], float]) -> None:
+        self.enabled = max_entries > 0
+        self.clock = clock
+        self._limits = max_entries, max_bytes
+        self._max_entry_bytes = max_bytes // 2
+        self.segments = Segments(*self._limits)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget everything, without the lock: after a fork it may be held for ever."""
+        for entry in self.segments.all():
+            entry.source.table.clear()
+        self.segments = Segments(*self._limits)
+        self._lock = threading.Lock()
+        self._by_name: dict[bytes, Entry | set[Entry]] = {}
+        self._recent: deque[tuple[bytes, int]] = deque(maxlen=_RECENT_NAMES)
+        self.mark = 0
+        """How many names have been invalidated. Taken before asking the server, and handed to `admit`."""
+        self.trusted_until = 0.0
+        self.position: int | None = None
+        """Every invalidation up to here has been applied."""
+
+    def hit(self, source: Source, key: Hashable) -> Entry | None:
+        """Find and count a live entry. A load that is running inherits its names."""
+        load = current_load() if running else None
+        strict = load is not None and load.since is not None
+        # What a load builds on a copy is kept for a whole TTL, so the copy can't be even a moment behind.
+        if strict and (load.tier is not self or (self.position or 0) < load.since):  # type: ignore[union-attr,operator]
+            return None
+        now = self.clock()
+        trusted = now < self.trusted_until
+        entry = source.table.get(key)
+        if entry is None or not ((now < entry.until and trusted) or (now < -entry.until and not strict)):
+            return None
+        entry.hits += 1
+        if load:
+            load.inherited.update(entry.names[1:])
+        return entry
+
+    def admit(
+        self,
+        call: Call,
+        value: Any,
+        stored_bytes: int,
+        names: tuple[bytes, ...],
+        until: float,
+        mark: int,
+        position: int = 0,
+    ) -> Entry | None:
+        """Keep a private copy, unless one of its names was invalidated while it was on its way."""
+        source, key = call.source, call.local_key
+        kept, copier, size = snapshot(value, source.copy, stored_bytes)
+        size += _ENTRY_BYTES + frozen_size(key) + _NAME_BYTES * (len(names) - 1) + sum(map(len, names))
+        entry = Entry(
+            kept, copier, -until if UNVOUCHED in names else until, source, key, names, position, size
+        )
+        with self._lock:
+            if mark != self.mark and self._invalidated(names, mark, position):
+                return None
+            if older := source.table.get(key):
+                self._remove(older)
+            if size > self._max_entry_bytes:
+                return None
+            while victim := self.segments.victim(size):
+                self._remove(victim)
+            self.segments.add(entry)
+            by_name = self._by_name
+            for name in names:
+                if name != EVERYTHING and (others := by_name.setdefault(name, entry)) is not entry:
+                    if isinstance(others, set):
+                        others.add(entry)
+                    else:
+                        by_name[name] = {others, entry}
+            source.table[key] = entry
+        return entry
+
+    def invalidate(self, names: Iterable[bytes], position: int) -> None:
+        with self._lock:
+            for name in names:
+                self._recent.append((name, position))
+                self.mark += 1
+                for entry in self._covered_by(name):
+                    if entry.position < position:
+                        self._remove(entry)
+
+    def invalidated_since(self, mark: int, names: Collection[bytes]) -> bool:
+        with self._lock:
+            return self._invalidated(names, mark, 0)
+
+    def _invalidated(self, names: Collection[bytes], mark: int, position: int) -> bool:
+        count = self.mark - mark
+        if not 0 <= count <= _RECENT_NAMES:
+            return True
+        return any(at > position and name in names for name, at in islice(reversed(self._recent), count))
+
+    def _covered_by(self, name: bytes) -> list[Entry]:
+        if name == EVERYTHING:
+            return self.segments.all()
+        found = self._by_name.get(name)
+        return [] if found is None else list(found) if isinstance(found, set) else [found]
+
+    def _remove(self, entry: Entry) -> None:
+        del entry.source.table[entry.key]
+        entry.source.retired_hits += entry.hits
+        self.segments.remove(entry)
+        by_name = self._by_name
+        for name in entry.names:
+            found = by_name.get(name)
+            if found is entry:
+                del by_name[name]
+            elif isinstance(found, set):
+                found.discard(entry)
+                # A set never gives memory back, so one that has mostly emptied is made anew.
+                if len(found) == 1:
+                    by_name[name] = found.pop()
+                elif found.__sizeof__() > 256 * len(found):
+                    by_name[name] = set(found)

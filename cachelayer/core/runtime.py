@@ -1,0 +1,170 @@
+"""What differs between sync and async callers.
+
+Each flow is written once, as a coroutine over a `Runtime`. The blocking runtime never suspends, so `run`
+takes a flow to its end without an event loop.
+"""
+
+import asyncio
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from inspect import isawaitable
+from typing import Any, TypeVar
+
+from cachelayer.backend import Store
+
+T = TypeVar("T")
+
+
+class Signal:
+    """A one-time event that threads, and tasks of any loop, can wait for."""
+
+    __slots__ = ("is_set", "wakers")
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self.wakers: set[Callable[[], object]] = set()
+
+    def set(self) -> None:
+        # No lock: a waiter adds its waker and then checks the flag, and this does the reverse.
+        self.is_set = True
+        if self.wakers:
+            for wake in self.wakers.copy():
+                wake()
+
+
+class Raised(BaseException):
+    """Carries a loader's StopIteration out of a coroutine, which would make it a RuntimeError."""
+
+
+def run(flow: Coroutine[Any, Any, T]) -> T:
+    """Run a flow that uses the blocking runtime."""
+    try:
+        flow.send(None)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    except Raised as box:
+        error: BaseException = box.args[0]
+    else:
+        error = RuntimeError("a blocking store suspended")
+    raise error
+
+
+class Runtime(ABC):
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    @abstractmethod
+    def loop(self) -> asyncio.AbstractEventLoop | None:
+        """The event loop that goes on running while this caller waits."""
+
+    @abstractmethod
+    async def wait(self, signal: Signal, timeout: float) -> None:
+        """Return when the signal is set, or the time is up."""
+
+    @abstractmethod
+    async def sleep(self, seconds: float) -> None: ...
+
+    @abstractmethod
+    async def call(self, loader: Callable[[], Any]) -> Any: ...
+
+    @abstractmethod
+    async def offload(self, work: Callable[[], None]) -> None:
+        """Do work that blocks."""
+
+    @abstractmethod
+    def raisable(self, error: BaseException) -> BaseException:
+        """The form in which a flow raises a loader's error."""
+
+    @abstractmethod
+    async def detach(self, flow: Coroutine[Any, Any, T], done: Callable[[], None]) -> T:
+        """Run a flow that goes on if this caller is cancelled. Call `done` however it ends."""
+
+
+class BlockingRuntime(Runtime):
+    def loop(self) -> None:
+        return None
+
+    async def wait(self, signal: Signal, timeout: float) -> None:
+        event = threading.Event()
+        signal.wakers.add(event.set)
+        try:
+            if not signal.is_set:
+                event.wait(timeout)
+        finally:
+            signal.wakers.discard(event.set)
+
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    async def call(self, loader: Callable[[], Any]) -> Any:
+        try:
+            return loader()
+        except StopIteration as error:
+            raise Raised(error) from None
+
+    async def offload(self, work: Callable[[], None]) -> None:
+        work()
+
+    def raisable(self, error: BaseException) -> BaseException:
+        return Raised(error) if isinstance(error, StopIteration) else error
+
+    async def detach(self, flow: Coroutine[Any, Any, T], done: Callable[[], None]) -> T:
+        try:
+            return await flow
+        finally:
+            done()
+
+
+class AsyncioRuntime(Runtime):
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self._tasks: set[asyncio.Task[Any]] = set()  # A loop holds its tasks weakly.
+
+    def loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.get_running_loop()
+
+    async def wait(self, signal: Signal, timeout: float) -> None:
+        loop, thread = asyncio.get_running_loop(), threading.get_ident()
+        future: asyncio.Future[None] = loop.create_future()
+
+        def wake() -> None:
+            if threading.get_ident() != thread:
+                with suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(wake)
+            elif not future.done() and not loop.is_closed():
+                future.set_result(None)
+
+        timer = loop.call_later(timeout, wake)
+        signal.wakers.add(wake)
+        try:
+            if not signal.is_set:
+                await future
+        finally:
+            timer.cancel()
+            signal.wakers.discard(wake)
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    async def call(self, loader: Callable[[], Any]) -> Any:
+        result = loader()
+        return await result if isawaitable(result) else result
+
+    async def offload(self, work: Callable[[], None]) -> None:
+        await asyncio.to_thread(work)
+
+    def raisable(self, error: BaseException) -> BaseException:
+        return error
+
+    async def detach(self, flow: Coroutine[Any, Any, T], done: Callable[[], None]) -> T:
+        def finished(task: asyncio.Task[T]) -> None:
+            self._tasks.discard(task)
+            done()
+
+        task = asyncio.create_task(flow)
+        self._tasks.add(task)
+        task.add_done_callback(finished)
+        return await asyncio.shield(task)

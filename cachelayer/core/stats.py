@@ -1,0 +1,51 @@
+"""What a cache has done in this process."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from cachelayer.core.calls import Source
+from cachelayer.core.engine import Engine
+
+
+@dataclass(frozen=True)
+class Stats:
+    local_hits: int
+    shared_hits: int
+    loads: int
+    coalesced: int
+    """Calls that waited for another caller's look-up or load, and shared its outcome."""
+    stale_served: int
+    errors: int
+    """Loads that failed. For a whole cache, failed server operations too."""
+    local_entries: int
+    local_bytes: int
+    functions: Mapping[str, "Stats"] = field(default_factory=dict, repr=False)
+    """The same figures for each cached function, by name."""
+
+
+def collect(engine: Engine) -> Stats:
+    with engine.lock:
+        sources = [source for source, _ in engine.functions.values()]
+    by_name = defaultdict(list)
+    for source in sources:
+        by_name[source.name].append(source)
+    functions = {name: sum_up(group) for name, group in by_name.items()}
+    return sum_up([engine.by_key, *sources], engine.link.errors, functions)
+
+
+def sum_up(
+    sources: list[Source], server_errors: int = 0, functions: Mapping[str, Stats] | None = None
+) -> Stats:
+    entries = [entry for source in sources for entry in list(source.table.values())]
+    return Stats(
+        local_hits=sum(source.retired_hits for source in sources) + sum(entry.hits for entry in entries),
+        shared_hits=sum(source.shared_hits for source in sources),
+        loads=sum(source.loads for source in sources),
+        coalesced=sum(source.coalesced for source in sources),
+        stale_served=0,
+        errors=server_errors + sum(source.errors for source in sources),
+        local_entries=len(entries),
+        local_bytes=sum(entry.size for entry in entries),
+        functions=functions or {},
+    )

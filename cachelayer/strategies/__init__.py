@@ -1,0 +1,1 @@
+"""The ways to use the cache, each a thin layer over the core."""

@@ -1,0 +1,101 @@
+"""The flows behind the by-key methods."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+from cachelayer.backend import EVERYTHING, Write
+from cachelayer.core import loads
+from cachelayer.core.calls import Call, Policy, Ttl, read_ttl
+from cachelayer.core.engine import Engine
+from cachelayer.core.flights import Outcome
+from cachelayer.core.invalidation import invalidate, overwrite
+from cachelayer.core.keys import PLAIN, freeze_argument
+from cachelayer.core.names import entry_tag_names, key_name
+from cachelayer.core.reading import look_up, look_up_many, read
+from cachelayer.core.runtime import Runtime
+from cachelayer.errors import ConfigError, UncacheableArgument
+
+_READS_PER_TRIP = 1000
+
+
+def local_key(key: object) -> Hashable:
+    return (
+        key if type(key) in PLAIN else freeze_argument(key, "the key", "Use a string, a number or a tuple.")
+    )
+
+
+def _call(engine: Engine, frozen: Hashable, tags: Iterable[bytes] = ()) -> Call:
+    name = key_name(frozen)
+    return Call(name, b"", (name, EVERYTHING, *tags), engine.by_key, frozen)
+
+
+def _listed(keys: Iterable[Any]) -> Iterable[Any]:
+    if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
+        raise UncacheableArgument(f"give a list of keys, not one {type(keys).__name__}")
+    return keys
+
+
+async def get(engine: Engine, runtime: Runtime, frozen: Hashable, default: Any) -> Any:
+    outcome = await look_up(engine, runtime, _call(engine, frozen))
+    if outcome is None:
+        return default
+    loads.inherit(outcome.names)
+    return outcome.value
+
+
+async def get_many(engine: Engine, runtime: Runtime, keys: Iterable[Any]) -> dict[Any, Any]:
+    keys = list(_listed(keys))
+    values, missing = {}, []
+    for index, key in enumerate(keys):
+        frozen = local_key(key)
+        if entry := engine.local.hit(engine.by_key, frozen):
+            values[index] = entry.take()
+        else:
+            missing.append((index, _call(engine, frozen)))
+    for start in range(0, len(missing), _READS_PER_TRIP):
+        batch = missing[start : start + _READS_PER_TRIP]
+        outcomes = await look_up_many(engine, runtime, [call for _, call in batch])
+        for (index, _), outcome in zip(batch, outcomes, strict=True):
+            if outcome:
+                loads.inherit(outcome.names)
+                values[index] = outcome.value
+    return {key: values[index] for index, key in enumerate(keys) if index in values}
+
+
+async def get_or_load(
+    engine: Engine,
+    runtime: Runtime,
+    frozen: Hashable,
+    loader: Callable[[], Any],
+    ttl: Ttl,
+    tags: Iterable[str],
+) -> Any:
+    if not callable(loader):
+        raise ConfigError(f"the loader must be a function of no arguments, not {type(loader).__name__}")
+    return await read(
+        engine, runtime, _call(engine, frozen, entry_tag_names(tags)), Policy(read_ttl(ttl)), loader
+    )
+
+
+async def set_many(
+    engine: Engine, runtime: Runtime, items: Iterable[tuple[Any, Any]], ttl: Ttl, tags: Iterable[str]
+) -> bool:
+    """Everything is encoded first, so a bad value changes nothing."""
+    policy, names, writes = Policy(read_ttl(ttl)), entry_tag_names(tags), []
+    for key, value in items:
+        call = _call(engine, local_key(key), names)
+        payload = engine.codec.encode(value, call, "set()")
+        fits = len(payload) <= engine.backend.max_value_bytes
+        write = Write(call, payload if fits else None, policy.seconds(value), None)
+        writes.append((call, Outcome(value, call.names, 0, payload), write))
+    return await overwrite(engine, runtime, writes)
+
+
+def items_of(mapping: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
+    if not isinstance(mapping, Mapping):
+        raise UncacheableArgument(f"set_many takes a mapping of keys to values, not {type(mapping).__name__}")
+    return mapping.items()
+
+
+async def delete_many(engine: Engine, runtime: Runtime, keys: Iterable[Any], wait: bool) -> bool:
+    return await invalidate(engine, runtime, [key_name(local_key(key)) for key in _listed(keys)], wait)

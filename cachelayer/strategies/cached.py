@@ -1,0 +1,232 @@
+"""The `cached` decorator."""
+
+import functools
+import inspect
+from collections.abc import Callable, Coroutine, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from cachelayer.backend import EVERYTHING
+from cachelayer.core.calls import Call, Policy, Source
+from cachelayer.core.engine import Engine
+from cachelayer.core.invalidation import invalidate
+from cachelayer.core.keys import digest, freeze_argument
+from cachelayer.core.loading import reload
+from cachelayer.core.loads import running
+from cachelayer.core.names import call_name, check_tags, entry_tag_names, function_name
+from cachelayer.core.reading import read
+from cachelayer.core.runtime import Runtime, run
+from cachelayer.core.stats import Stats, sum_up
+from cachelayer.errors import ConfigError
+from cachelayer.strategies.identity import code_of, identify
+from cachelayer.strategies.parameters import Arguments, Parameters, Tags
+from cachelayer.strategies.wrapper import compile_wrapper
+
+BARE_DECORATOR = "@cache.cached(ttl=...) needs its parentheses, and a function below it"
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """How one call is cached. Worked out in this process, without asking the server."""
+
+    function: str
+    key: str
+    """Equal for calls that share an entry."""
+    fingerprint: str
+    """Equal for releases that can read each other's values."""
+    arguments: dict[str, Any]
+    ignored: tuple[str, ...]
+    tags: tuple[str, ...]
+    local_ttl: float | None
+    """Seconds until this process's copy expires, or None if it has none."""
+
+
+class CachedFunction:
+    """Everything about a cached function but its local hit."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        function: Callable[..., Any],
+        policy: Policy,
+        *,
+        tags: Tags,
+        ignore: Iterable[str],
+        key: str | Callable[..., Any] | None,
+        name: str | None,
+        version: object,
+        copy: bool,
+    ) -> None:
+        _check_cacheable(function)
+        identity = identify(function, name)
+        tags = tags if callable(tags) else check_tags(tags)
+        self._engine, self._function = engine, function
+        self._is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+            type(function).__call__
+        )
+        self._parameters = parameters = Parameters(identity.name, _signature(function), ignore, key)
+        self._positional = all(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters.all)
+        self._tagger = parameters.tagger(tags) if tags else None
+        self._policy = Policy(policy.ttl, policy.when, policy.load_timeout, bool(parameters.ignored or key))
+        self._name = function_name(identity.name)
+        # Entries made under other tags or another key can't be trusted to mean the same.
+        options = (
+            version,
+            parameters.ignored,
+            code_of(key) if callable(key) else key,
+            code_of(tags) if callable(tags) else tags,
+        )
+        self._variant = digest(
+            (identity.fingerprint, freeze_argument(options, "version", "Use a string or a number.")), 6
+        )
+        with engine.lock:
+            fresh = Source(identity.name, copy), identity.captured
+            self._source, captured = engine.functions.setdefault((self._name, self._variant, copy), fresh)
+        identity.check_same(captured)
+
+    def decorate(self) -> Any:
+        miss = self._miss_async if self._is_async else self._miss
+        wrapper = compile_wrapper(self._parameters, self._engine.local, self._source, miss, self._is_async)
+        functools.update_wrapper(wrapper, self._function)
+        vars(wrapper).update(self._methods())
+        return _Method(wrapper, self) if self._parameters.names[:1] == ["self"] else wrapper
+
+    def _methods(self, *instance: object) -> dict[str, Callable[..., Any]]:
+        """What the decorated function gains. `instance` is given for a bound method."""
+        engine, parameters = self._engine, self._parameters
+
+        async def invalidate_call(runtime: Runtime, /, *args: Any, **kwargs: Any) -> bool:
+            arguments = parameters.bind_without_ignored(instance + args, kwargs, len(instance))
+            return await invalidate(engine, runtime, [call_name(self._name, parameters.local_key(arguments))])
+
+        async def invalidate_all(runtime: Runtime, /, *, wait: bool = False) -> bool:
+            return await invalidate(engine, runtime, [self._name], wait)
+
+        async def refresh(runtime: Runtime, /, *args: Any, **kwargs: Any) -> Any:
+            arguments = parameters.bind(instance + args, kwargs)
+            call = self._call(parameters.local_key(arguments), arguments)
+            return await reload(engine, runtime, call, self._policy, self._loader(arguments))
+
+        def explain(*args: Any, **kwargs: Any) -> Explanation:
+            return self._explain(parameters.bind_without_ignored(instance + args, kwargs, len(instance)))
+
+        def stats() -> Stats:
+            return sum_up([self._source])
+
+        flows = {"invalidate": invalidate_call, "invalidate_all": invalidate_all, "refresh": refresh}
+        return {
+            "explain": explain,
+            "stats": stats,
+            **{name: self._expose(flow) for name, flow in flows.items()},
+        }
+
+    def _expose(self, flow: Callable[..., Coroutine[Any, Any, Any]]) -> Callable[..., Any]:
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            return await flow(self._engine.asyncio, *args, **kwargs)
+
+        def blocking(*args: Any, **kwargs: Any) -> Any:
+            return run(flow(self._engine.blocking, *args, **kwargs))
+
+        return awaited if self._is_async else blocking
+
+    def _miss(self, key: Hashable, arguments: Arguments) -> Any:
+        engine = self._engine
+        if running and (entry := engine.local.hit(self._source, key)):
+            return entry.take()
+        return run(
+            read(engine, engine.blocking, self._call(key, arguments), self._policy, self._loader(arguments))
+        )
+
+    async def _miss_async(self, key: Hashable, arguments: Arguments) -> Any:
+        engine = self._engine
+        if running and (entry := engine.local.hit(self._source, key)):
+            return entry.take()
+        return await read(
+            engine, engine.asyncio, self._call(key, arguments), self._policy, self._loader(arguments)
+        )
+
+    def _call(self, key: Hashable, arguments: Arguments) -> Call:
+        name = call_name(self._name, key)
+        names: tuple[bytes, ...] = (name, EVERYTHING, self._name)
+        if self._tagger:
+            names += tuple(entry_tag_names(self._tagger(arguments)))
+        return Call(name, self._variant, names, self._source, key)
+
+    def _loader(self, arguments: Arguments) -> Callable[[], Any]:
+        if self._positional:
+            return functools.partial(self._function, *arguments)
+
+        def load() -> Any:
+            args, kwargs = self._parameters.spread(arguments)
+            return self._function(*args, **kwargs)
+
+        return load
+
+    def _explain(self, arguments: Arguments) -> Explanation:
+        parameters = self._parameters
+        key = parameters.local_key(arguments)
+        entry = self._source.table.get(key)
+        left = abs(entry.until) - self._engine.clock() if entry else 0
+        return Explanation(
+            function=self._source.name,
+            key=call_name(self._name, key).decode(),
+            fingerprint=self._variant.decode(),
+            arguments={
+                n: v for n, v in zip(parameters.names, arguments, strict=True) if n not in parameters.ignored
+            },
+            ignored=tuple(parameters.ignored),
+            tags=tuple(check_tags(self._tagger(arguments))) if self._tagger else (),
+            local_ttl=left if left > 0 else None,
+        )
+
+
+class _Method:
+    """Binds `invalidate` and the rest to the instance too, which a plain function can't."""
+
+    def __init__(self, wrapper: Callable[..., Any], cached: CachedFunction) -> None:
+        functools.update_wrapper(self, wrapper)
+        self._wrapper = wrapper
+
+        class Bound(functools.partial):  # type: ignore[type-arg]
+            __doc__ = wrapper.__doc__
+
+            def __getattr__(self, name: str) -> Any:
+                if name in ("__wrapped__", "__signature__"):  # They would put `self` back in the signature.
+                    raise AttributeError(name)
+                return cached._methods(*self.args).get(name) or getattr(wrapper, name)
+
+        self._bound = Bound
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        return self._wrapper if instance is None else self._bound(self._wrapper, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(*args, **kwargs)
+
+
+def check_takes_result(function: object, option: str) -> None:
+    try:
+        inspect.signature(function).bind(None)  # type: ignore[arg-type]
+    except TypeError:
+        hint = f": {BARE_DECORATOR}" if option == "ttl" else ""
+        raise ConfigError(f"{option} must be a function of one argument, the result{hint}") from None
+    except ValueError:  # Some built-ins have no signature.
+        pass
+
+
+def _check_cacheable(function: object) -> None:
+    if isinstance(function, classmethod | staticmethod | property):
+        raise ConfigError(f"put @{type(function).__name__} above @cache.cached, not below it")
+    if not callable(function) or isinstance(function, type):
+        raise ConfigError(f"{BARE_DECORATOR}; it was given a {type(function).__name__}")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise ConfigError(
+            f"{getattr(function, '__name__', 'it')} is a generator, which is used up when read: return a list"
+        )
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:
+        raise ConfigError(f"{function!r} has no signature: wrap it in a function") from None
