@@ -3,10 +3,10 @@
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Never, Self, TypeVar, Unpack
 
 from cachelayer.backend import EVERYTHING
-from cachelayer.config import Options, read_config, resolve
+from cachelayer.config import Options, read_config, reject_unknown, resolve
 from cachelayer.core.calls import DEFAULT_LOAD_TIMEOUT, Policy, Ttl, read_ttl
 from cachelayer.core.deferred import Held
 from cachelayer.core.engine import Engine
@@ -15,6 +15,7 @@ from cachelayer.core.link import log
 from cachelayer.core.names import tag_names
 from cachelayer.core.runtime import run
 from cachelayer.core.stats import Stats, collect
+from cachelayer.errors import ConfigError
 from cachelayer.strategies import by_key
 from cachelayer.strategies.cached import CachedFunction, check_takes_result
 from cachelayer.strategies.parameters import Tags
@@ -71,8 +72,12 @@ class Cache:
         when: Callable[[Any], object] | None = None,
         copy: bool = True,
         load_timeout: Duration = DEFAULT_LOAD_TIMEOUT,
+        **unknown: Never,
     ) -> Decorator:
         """Cache a function, a method or a coroutine function by its arguments."""
+        reject_unknown(unknown, ["ttl", *(Cache.cached.__kwdefaults__ or ())], "option")
+        if not isinstance(copy, bool):
+            raise ConfigError("copy must be True or False")
         if when is not None:
             check_takes_result(when, "when")
         if callable(ttl):
@@ -172,7 +177,7 @@ class AsyncCache:
         return await by_key.get_many(self._engine, self._engine.asyncio, keys)
 
     async def get_or_load(
-        self, key: object, loader: Callable[[], Awaitable[T] | T], ttl: Ttl, tags: Iterable[str] = ()
+        self, key: object, loader: Callable[[], Awaitable[T]], ttl: Ttl, tags: Iterable[str] = ()
     ) -> T:
         engine, frozen = self._engine, by_key.local_key(key)
         if entry := engine.local.hit(engine.by_key, frozen):

@@ -90,8 +90,10 @@ class MemoryStore(Store):
         with self._lock:
             slot, sound = write.slot, self._is_sound(write)
             self._items.pop((slot.key, slot.variant, None), None)
-            if sound and not self._store(write):
-                self._items[slot.key, slot.variant, None] = time.monotonic() + PASS_SECONDS
+            if sound:
+                self._leases.pop((slot.key, slot.variant), None)
+                if not self._store(write):
+                    self._items[slot.key, slot.variant, None] = time.monotonic() + PASS_SECONDS
             self._release(slot, owner)
             return self._position if sound else None
 

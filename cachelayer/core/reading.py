@@ -20,6 +20,7 @@ from cachelayer.errors import BackendUnavailable, LoadTimeout
 
 _POLL_WITH_MESSAGES = 1.0
 _POLL_WITHOUT = 0.05
+_SERVER_CLOCK_STEP = 0.005  # So that a lease that ends with its timeout isn't mistaken for a death.
 
 
 async def read(
@@ -137,7 +138,7 @@ async def _claim(
             flight.deadline = min(give_up, began + answer.timeout_left)
             poll = _POLL_WITH_MESSAGES if engine.follower.hears_messages else _POLL_WITHOUT
             await runtime.wait(retry, min(answer.lease_left, poll, flight.deadline - began))
-            if not retry.is_set and time.monotonic() >= flight.deadline:
+            if time.monotonic() >= flight.deadline - _SERVER_CLOCK_STEP:
                 return slot, Outcome(None, call.names, next_ticket(), error=_timeout(call, policy))
             continue
         try:

@@ -4,13 +4,14 @@ import functools
 import inspect
 from collections.abc import Callable, Coroutine, Hashable, Iterable
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 from cachelayer.backend import EVERYTHING
 from cachelayer.core.calls import Call, Policy, Source
 from cachelayer.core.engine import Engine
 from cachelayer.core.invalidation import invalidate
-from cachelayer.core.keys import digest, freeze_argument
+from cachelayer.core.keys import digest, freeze
 from cachelayer.core.loading import reload
 from cachelayer.core.loads import running
 from cachelayer.core.names import call_name, check_tags, entry_tag_names, function_name
@@ -58,6 +59,8 @@ class CachedFunction:
         copy: bool,
     ) -> None:
         _check_cacheable(function)
+        if not isinstance(version, int | str | None):
+            raise ConfigError("version must be a whole number or a string")
         identity = identify(function, name)
         tags = tags if callable(tags) else check_tags(tags)
         self._engine, self._function = engine, function
@@ -76,9 +79,7 @@ class CachedFunction:
             code_of(key) if callable(key) else key,
             code_of(tags) if callable(tags) else tags,
         )
-        self._variant = digest(
-            (identity.fingerprint, freeze_argument(options, "version", "Use a string or a number.")), 6
-        )
+        self._variant = digest((identity.fingerprint, freeze(options)), 6)
         with engine.lock:
             fresh = Source(identity.name, copy), identity.captured
             self._source, captured = engine.functions.setdefault((self._name, self._variant, copy), fresh)
@@ -191,8 +192,8 @@ class _Method:
             __doc__ = wrapper.__doc__
 
             def __getattr__(self, name: str) -> Any:
-                if name in ("__wrapped__", "__signature__"):  # They would put `self` back in the signature.
-                    raise AttributeError(name)
+                if name == "__signature__":
+                    return inspect.signature(MethodType(wrapper, *self.args))
                 return cached._methods(*self.args).get(name) or getattr(wrapper, name)
 
         self._bound = Bound

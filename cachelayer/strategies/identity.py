@@ -32,7 +32,7 @@ class Identity:
             if earlier.get(variable) is not value:
                 raise ConfigError(
                     f"two functions are called {self.name}, and differ only in the object that "
-                    f"they captured as {variable!r}. {_CURE}"
+                    f"they captured as {variable.split()[1]!r}. {_CURE}"
                 )
 
 
@@ -59,7 +59,7 @@ def identify(function: Callable[..., Any], name: str | None) -> Identity:
             if isinstance(value, type) or is_immutable(value):
                 constants.append((variable, freeze(value)))
             else:
-                captured["." * depth + variable] = value
+                captured[f"{depth} {variable}"] = value
     return Identity(name, (*codes, *constants), captured)
 
 

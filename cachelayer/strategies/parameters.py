@@ -44,6 +44,8 @@ class Parameters:
         used = self.names
         if isinstance(key, str):
             fields = self._fields(key, "key")
+            if not fields and self.names:
+                raise ConfigError(f"key={key!r} names no parameter, so all calls would share one entry")
             used = [_root(field) for field in fields]
             self.key_function = lambda arguments: tuple(self._look_up(field, arguments) for field in fields)
         elif callable(key):

@@ -65,7 +65,7 @@ def compile_wrapper(
         **{builtin.__name__: builtin for builtin in (type, int, str, sorted)},
     }
     namespace: dict[str, Any] = {f"_cl_{name}": helper for name, helper in helpers.items()}
-    exec(compile(text, f"<cached {parameters.function_name}>", "exec"), namespace)
+    exec(compile(text, f"<cached {parameters.function_name!a}>", "exec"), namespace)
     wrapper: Callable[..., Any] = namespace["wrapper"]
     by_keyword = {p.name for p in parameters.all if p.kind is p.KEYWORD_ONLY}
     wrapper.__defaults__ = tuple(value for name, value in defaults.items() if name not in by_keyword)

@@ -1,0 +1,101 @@
+"""Events, clocks and threads with which a test decides the order of things."""
+
+import contextvars
+import threading
+import time
+from concurrent.futures import Future
+
+PATIENCE = 20
+"""Only a failing test waits this long."""
+
+
+def eventually(condition, within=PATIENCE):
+    deadline = time.monotonic() + within
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.002)
+    return result
+
+
+def start(function, *args, **kwargs):
+    """Call a function in a thread of its own."""
+    future = Future()
+
+    def call():
+        try:
+            future.set_result(function(*args, **kwargs))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(call,), daemon=True).start()
+    return future
+
+
+def results(futures):
+    return [future.result(PATIENCE) for future in futures]
+
+
+class Clock:
+    def __init__(self):
+        self.now = 1000.0
+
+    def __call__(self):
+        return self.now
+
+
+class Origin:
+    """A source of truth. `pause` stops the next load after it has read the value."""
+
+    def __init__(self, value="old"):
+        self.value = value
+        self.loads = 0
+        self._gates = []
+        self._lock = threading.Lock()
+
+    def pause(self):
+        gate = Gate()
+        self._gates.append(gate)
+        return gate
+
+    def read(self):
+        with self._lock:
+            self.loads += 1
+            value, gate = self.value, self._gates.pop(0) if self._gates else None
+        if gate:
+            gate.block()
+        if isinstance(value, BaseException):
+            raise value
+        return value
+
+
+class Gate:
+    def __init__(self):
+        self._reached, self._opened = threading.Event(), threading.Event()
+
+    def block(self):
+        self._reached.set()
+        assert self._opened.wait(PATIENCE)
+
+    def wait(self):
+        assert self._reached.wait(PATIENCE)
+
+    def open(self):
+        self._opened.set()
+
+
+def joiners(cache):
+    """How many callers wait for this cache's flights."""
+    return sum(len(flight.wakers) for flight in list(cache._engine.flights._flights.values()))
+
+
+def waits_for_lease(cache):
+    flights = list(cache._engine.flights._flights.values())
+    return any(retry and retry.wakers for retry in (flight.retry for flight in flights))
+
+
+def caught_up(cache, other):
+    """Wait until `cache` has heard of every invalidation, as `other`'s server counts them."""
+    from cachelayer.core.runtime import run
+
+    position = run(other._engine.blocking.store.position())
+    eventually(lambda: cache._engine.local.position == position)

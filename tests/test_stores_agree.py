@@ -1,0 +1,81 @@
+"""The Lua scripts and their in-process twin give the same answers to the same schedule."""
+
+import random
+
+import pytest
+
+from cachelayer.backend import Busy, Found, Granted, Slot, Write
+from cachelayer.core.runtime import run
+
+TAGS = [b"t:a", b"t:b", b"t:c"]
+
+
+def play(store, seed):
+    chance, start = random.Random(seed), run(store.position())
+    loads, answers = [], []
+
+    def some_slot():
+        key = b"k:%d" % chance.randrange(3)
+        return Slot(key, chance.choice([b"", b"v2"]), (key, b"*", *chance.sample(TAGS, chance.randrange(2))))
+
+    def some_write(slot, since, step):
+        late = [tag for tag in chance.sample(TAGS, chance.randrange(2)) if tag not in slot.names]
+        payload = chance.choice([b"value\n%d" % step] * 4 + [None])
+        return Write(Slot(slot.key, slot.variant, (*slot.names, *late)), payload, 600, since)
+
+    for step in range(400):
+        slot = some_slot()
+        match chance.choice(
+            ["read", "many", "claim", "claim", "claim", "fill", "fill", "release", "replace", "invalidate"]
+        ):
+            case "read":
+                answer = [run(store.read(slot))]
+            case "many":
+                answer = run(store.read_many([slot, some_slot()]))
+            case "claim":
+                owner = b"process%d.%d" % (chance.randrange(3), step)
+                answer = [run(store.claim(slot, owner, 600, 600, chance.random() < 0.8))]
+                if isinstance(answer[0], Granted):
+                    loads.append((slot, owner, answer[0].since))
+            case "fill" if loads:
+                slot, owner, since = loads.pop(chance.randrange(len(loads)))
+                position = run(store.fill(some_write(slot, since, step), owner))
+                answer = [position and position - start]
+            case "release" if loads:
+                slot, owner, _ = loads.pop()
+                answer = [run(store.renew([(slot, owner, 0)]))]
+            case "replace":
+                since = chance.choice([None, max(start, run(store.position()) - 2)])
+                ((position, sound),) = run(
+                    store.replace([some_write(slot, since, step)], b"w:%d" % chance.randrange(9))
+                )
+                answer = [position - start, sound]
+            case _:
+                names = chance.sample([slot.key, slot.key, *TAGS, *TAGS, b"*", b"w:0"], 2)
+                answer = [run(store.invalidate(names, False)) - start]
+        answers.append([comparable(item, start) for item in answer])
+    return answers
+
+
+def comparable(answer, start):
+    match answer:
+        case Found(payload, names):
+            return "found", bytes(payload), names
+        case Granted(since):
+            return "granted", since - start
+        case Busy():
+            return ("busy",)
+    return answer
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_memory_and_redis_agree(open_cache, shared_redis, seed):
+    memory, redis = (
+        play(open_cache(url)._engine.blocking.store, seed) for url in ("memory://", shared_redis.url)
+    )
+    assert memory == redis
+    assert {item[0] for answer in redis for item in answer if isinstance(item, tuple)} == {
+        "found",
+        "granted",
+        "busy",
+    }
