@@ -133,6 +133,14 @@ print(explained.key, explained.fingerprint)
     assert len(printed) == 1
 
 
+def test_the_digest_is_a_fixed_format():
+    """Were it to change, an invalidation would no longer reach a release that runs beside this one."""
+    assert (
+        digest(freeze((7, "é\ud800", b"", None, 2**70, True, 0.5, {1, 2})))
+        == b"d7805c03173d8770e38a20df2e934754"
+    )
+
+
 @pytest.mark.parametrize(
     "text",
     ["a b", "{a}", "a\r\nb", "캐시", "x" * 10_000, "", "*", "\0", "\ud800"],

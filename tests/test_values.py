@@ -20,11 +20,12 @@ from hypothesis import strategies as st
 
 from cachelayer import UncacheableValue, register_type
 from cachelayer.backend import Slot
-from cachelayer.core.codec import MAX_DEPTH, Codec, Unreadable
+from cachelayer.core.codec import Codec, Unreadable
 from cachelayer.core.copying import snapshot
+from cachelayer.core.packing import MAX_DEPTH
 from tests.support import models
 from tests.support.models import Box, Derived, Doubling, Frozen, Model, Pair, Session, Slotted
-from tests.support.strategies import describe, mutable_parts, values
+from tests.support.strategies import describe, mutable_parts, tables, values
 
 SLOT = Slot(b"k:key", b"", ())
 CODEC = Codec("tests", None)
@@ -57,8 +58,8 @@ def test_each_tier_returns_the_same_value_and_types(cache, other):
     assert (cache.stats().local_hits, other.stats().shared_hits) == (2 * len(VALUES), len(VALUES))
 
 
-@settings(max_examples=400)
-@given(values)
+@settings(max_examples=600)
+@given(values | tables)
 def test_decoding_and_copying_keep_everything_and_share_nothing(value):
     kept, copier, _ = snapshot(value, True, 0)
     copies = [kept, copier(kept), copier(kept)] if copier else [kept]
@@ -107,7 +108,7 @@ def nest(depth):
         ({"rows": [1, Box(Session())]}, r"value\['rows'\]\[1\]\.content has type .*Session.*register_type"),
         (Model(content=Pair(1, sys.__stdin__)), r"value\.content\.right has type _io\.TextIOWrapper"),
         ((number for number in ()), "generator"),
-        ([Markup("<b>")], "Markup"),
+        ([{"a": "text"}] * 20 + [{"a": Markup("<b>")}], r"value\[20\]\['a'\] has type .*Markup"),
         ([memoryview(b"")], "memoryview"),
         (datetime(2030, 1, 1, tzinfo=Odd()), "Odd time zone"),
         (defaultdict(lambda: 1), "factory"),

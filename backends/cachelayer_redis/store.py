@@ -45,23 +45,36 @@ class RedisStore(Store):
     async def read(self, slot: Slot) -> Found | None:
         """Plain commands are cheaper than a script, but fetch only the tokens known beforehand."""
         if slot.variant not in self._read_by_script:
-            replies = await self._transport.execute(self._pack_read(slot), 1 + self._wants_ttl)
+            key, tokens = b"%b%b:%b" % (self._values, slot.variant, slot.key), self._tokens
+            packed = pack_command((b"MGET", key, *[tokens + name for name in slot.names]))
+            if self._wants_ttl:
+                ttl_ms, fetched = await self._transport.execute(pack_command((b"PTTL", key)) + packed, 2)
+            else:
+                ttl_ms, (fetched,) = 0, await self._transport.execute(packed, 1)
+            if type(fetched) is not list or type(ttl_ms) is not int:
+                self._raise_errors([ttl_ms, fetched])
             try:
-                return self._check(slot, replies)
+                return _check(slot, fetched.pop(0), fetched, ttl_ms)
             except _MoreNames:
                 pass
         return self._found(slot, await self._run(scripts.READ, slot.variant, slot.key))
 
     async def read_many(self, slots: Sequence[Slot]) -> list[Found | None]:
         answers: list[Found | None] = [None] * len(slots)
-        step, scripted = 1 + self._wants_ttl, []
-        if any(slot.variant in self._read_by_script for slot in slots):
-            scripted = list(range(len(slots)))
-        else:
-            replies = await self._transport.execute(b"".join(map(self._pack_read, slots)), step * len(slots))
+        scripted = list(range(len(slots)))
+        if self._read_by_script.isdisjoint([slot.variant for slot in slots]):
+            keys = [b"%b%b:%b" % (self._values, slot.variant, slot.key) for slot in slots]
+            names = list({name for slot in slots for name in slot.names})
+            commands = [(b"PTTL", key) for key in keys if self._wants_ttl]
+            commands.append((b"MGET", *keys, *[self._tokens + name for name in names]))  # type: ignore[arg-type]
+            replies = await self._transport.execute(b"".join(map(pack_command, commands)), len(commands))
+            self._raise_errors(replies)
+            fetched, scripted = replies.pop(), []
+            token_of = dict(zip(names, fetched[len(keys) :], strict=True)).get
             for index, slot in enumerate(slots):
                 try:
-                    answers[index] = self._check(slot, replies[index * step : (index + 1) * step])
+                    tokens = [*map(token_of, slot.names)]
+                    answers[index] = _check(slot, fetched[index], tokens, replies[index] if replies else 0)
                 except _MoreNames:
                     scripted.append(index)
         if scripted:
@@ -69,27 +82,6 @@ class RedisStore(Store):
             for index, reply in zip(scripted, replies, strict=True):
                 answers[index] = self._found(slots[index], reply)
         return answers
-
-    def _pack_read(self, slot: Slot) -> bytes:
-        key = b"%b%b:%b" % (self._values, slot.variant, slot.key)
-        packed = pack_command((b"MGET", key, *map(self._tokens.__add__, slot.names)))
-        return pack_command((b"PTTL", key)) + packed if self._wants_ttl else packed
-
-    def _check(self, slot: Slot, replies: list[Any]) -> Found | None:
-        fetched, ttl_ms = replies[-1], replies[0] if self._wants_ttl else 0
-        if type(fetched) is not list or type(ttl_ms) is not int:
-            raise self._failure(next(reply for reply in replies if isinstance(reply, Exception)))
-        stored = fetched[0]
-        if stored is None:
-            return None
-        names = b" ".join(slot.names)
-        if all(fetched):
-            header = b"%b\n%b\n" % (names, b" ".join(fetched[1:]))
-            if stored.startswith(header):
-                return Found(memoryview(stored)[len(header) :], slot.names, ttl_ms / 1000)
-        if stored.startswith(names + b"\n"):
-            return None
-        raise _MoreNames
 
     def _found(self, slot: Slot, reply: list[Any] | None) -> Found | None:
         """Read an entry that a script has checked."""
@@ -103,7 +95,7 @@ class RedisStore(Store):
             self._read_by_script.discard(slot.variant)
         elif len(self._read_by_script) < _MAX_VARIANTS:
             self._read_by_script.add(slot.variant)
-        return Found(memoryview(stored)[stored.index(b"\n", names_end + 1) + 1 :], names, ttl_ms / 1000)
+        return Found(_payload(stored, stored.index(b"\n", names_end + 1) + 1), names, ttl_ms / 1000)
 
     async def claim(
         self, slot: Slot, owner: bytes, lease: float, timeout: float, look: bool
@@ -176,15 +168,32 @@ class RedisStore(Store):
             if isinstance(reply, NoScriptError):  # It didn't run, so sending it again is safe.
                 (reply,) = await execute(pack_command((b"EVAL", script.text, b"1", key, *runs[index])), 1)
                 replies[index] = reply
-            if isinstance(reply, Exception):
-                raise self._failure(reply)
+        self._raise_errors(replies)
         return replies
 
-    def _failure(self, reply: Exception) -> Exception:
-        failure = self._server.failure(reply)
-        if not isinstance(failure, Refused):  # A demoted primary: the name may lead elsewhere by now.
-            self.close()
-        return failure
+    def _raise_errors(self, replies: list[Any]) -> None:
+        for reply in replies:
+            if isinstance(reply, Exception):
+                failure = self._server.failure(reply)
+                if not isinstance(failure, Refused):  # A demoted primary: its name may lead elsewhere by now.
+                    self.close()
+                raise failure
+
+
+def _check(slot: Slot, stored: bytes | None, tokens: list[Any], ttl_ms: int) -> Found | None:
+    if stored is None:
+        return None
+    names = b" ".join(slot.names)
+    if all(tokens) and stored.startswith(header := b"%b\n%b\n" % (names, b" ".join(tokens))):
+        return Found(_payload(stored, len(header)), slot.names, ttl_ms / 1000)
+    if stored.startswith(names + b"\n"):
+        return None
+    raise _MoreNames
+
+
+def _payload(stored: bytes, start: int) -> bytes | memoryview:
+    """Copying a few bytes is cheaper than making a view of them."""
+    return stored[start:] if len(stored) < 2000 else memoryview(stored)[start:]
 
 
 def _ms(seconds: float) -> int:

@@ -7,16 +7,18 @@ copied by one `map`.
 import pickle
 from collections.abc import Callable, Iterable
 from functools import lru_cache
+from operator import is_
 from sys import getsizeof
 from typing import Any
 
-from cachelayer.core.codec import NATIVE
-from cachelayer.core.kinds import Kind, Unsupported, kind_of
+from cachelayer.core.columns import as_columns
+from cachelayer.core.kinds import NATIVE, Kind, Unsupported, kind_of
 
 Copier = Callable[[Any], Any]
 Patches = tuple[tuple[Any, Copier], ...]
 
 _SCALAR_EXTRA = 64  # What a UUID, a path or a zoned time holds beyond its own size.
+_LONG = 8
 _SHARED_PATCHES = 16
 _PATCH_BYTES = 80
 _COPIER_BYTES = 400
@@ -48,7 +50,11 @@ def is_immutable(value: object) -> bool:
 
 def frozen_size(frozen: object) -> int:
     """The weight of a local key."""
-    return getsizeof(frozen) + (sum(map(frozen_size, frozen)) if type(frozen) is tuple else 0)
+    return frozen.__sizeof__() + (16 + sum(map(frozen_size, frozen)) if type(frozen) is tuple else 0)
+
+
+class _Unlike(Exception):
+    """No one copier fits every item of a column."""
 
 
 class _Survey:
@@ -59,40 +65,88 @@ class _Survey:
     def plan(self, value: Any) -> Copier | None:
         cls = type(value)
         self.size += getsizeof(value)
-        if cls in NATIVE:
-            return None
         if cls is dict:
-            # Keys are shared like set members: whoever changes one has broken the dict anyway.
-            self._plan_all(enumerate(value), value)
-            patches = self._plan_all(value.items(), value.values())
-            return self._patched(dict.copy, patches) if patches else dict.copy
+            # Keys are shared: whoever changes one has broken the dict anyway.
+            self._plan_all(enumerate(value))
+            return self._copier_of(dict.copy, self._plan_all(value.items()))
         if cls is list:
-            patches = self._plan_all(enumerate(value), value)
+            if len(value) >= _LONG:
+                size = self.size
+                try:
+                    copier = self._plan_column(value)
+                    return _each(copier) if copier else list.copy
+                except _Unlike:
+                    self.size = size
+            patches = self._plan_all(enumerate(value))
             if len(patches) == len(value) and len({copier for _, copier in patches}) == 1:
                 return _each(patches[0][1])
-            return self._patched(list.copy, patches) if patches else list.copy
+            return self._copier_of(list.copy, patches)
+        if cls in NATIVE:
+            return None
         kind = kind_of(cls)
         if kind is None:
             raise Unsupported.type_of(value)
         if kind.scalar:
             self.size += _SCALAR_EXTRA
             return None
-        parts = kind.split(value)
-        patches = self._plan_all(enumerate(parts), parts)
-        if kind.immutable and all(_only_holds_attributes(kind, *patch) for patch in patches):
-            return None
-        if cls in (set, frozenset):
-            return _copy_members if patches else set.copy
-        return self._patched(kind, patches)
+        patches = self._plan_all(enumerate(kind.split(value)))
+        if cls is set or cls is frozenset:
+            return _copy_members if patches else set.copy if cls is set else None
+        return self._copier_of(kind, patches)
 
-    def _plan_all(self, places: Iterable[tuple[Any, Any]], items: Iterable[Any]) -> Patches:
-        if NATIVE.issuperset(map(type, items)):
-            self.size += sum(map(getsizeof, items))
-            return ()
-        return tuple([(place, copier) for place, item in places if (copier := self.plan(item))])
+    def _plan_all(self, places: Iterable[tuple[Any, Any]]) -> Patches:
+        patches: list[tuple[Any, Copier]] = []
+        for place, item in places:
+            if type(item) in NATIVE:
+                self.size += item.__sizeof__()
+            elif copier := self.plan(item):
+                patches.append((place, copier))
+        return tuple(patches)
+
+    def _plan_column(self, items: list[Any]) -> Copier | None:
+        """One copier for all the items."""
+        types = set(map(type, items))
+        cls = type(items[0])
+        kind = None if cls in NATIVE else kind_of(cls)
+        if NATIVE.issuperset(types) or (len(types) == 1 and kind and kind.scalar):
+            weigh: Any = cls.__sizeof__ if len(types) == 1 else getsizeof  # The first is much faster.
+            self.size += sum(map(weigh, items))
+            self.size += _SCALAR_EXTRA * len(items) if kind else 0
+            return None
+        split = as_columns(items)
+        if split is None:
+            raise _Unlike
+        layout, columns = split
+        self.size += sum(map(getsizeof, items))
+        places: Iterable[Any] = range(len(columns))
+        if isinstance(layout, list):
+            places = layout
+            rows_share_keys = all(map(is_, layout, items[-1]))
+            self.size += sum(map(getsizeof, layout)) * (1 if rows_share_keys else len(items))
+        copiers = zip(places, map(self._plan_cells, columns), strict=True)
+        patches = tuple([(place, copier) for place, copier in copiers if copier])
+        return self._copier_of(dict.copy if isinstance(layout, list) else layout, patches)
+
+    def _plan_cells(self, cells: list[Any]) -> Copier | None:
+        size = self.size
+        try:
+            return self._plan_column(cells)
+        except _Unlike:
+            self.size = size
+        copier, *others = set(map(self.plan, cells))
+        if others:
+            raise _Unlike
+        return copier
+
+    def _copier_of(self, outer: Copier | Kind, patches: Patches) -> Copier | None:
+        if not isinstance(outer, Kind):
+            return self._patched(outer, patches) if patches else outer
+        if outer.immutable and all(_only_holds_attributes(outer, *patch) for patch in patches):
+            return None
+        return self._patched(outer, patches)
 
     def _patched(self, outer: Copier | Kind, patches: Patches) -> Copier:
-        if len(patches) <= _SHARED_PATCHES and all(getsizeof(place) < 200 for place, _ in patches):
+        if len(patches) <= _SHARED_PATCHES and sum([place.__sizeof__() for place, _ in patches]) < 2000:
             copier = _shared_patcher(outer, patches)
         else:
             copier = _patcher(outer, patches)

@@ -1,6 +1,5 @@
 """Invalidations and overwrites: to the server first, and then, whatever it said, to this process."""
 
-import os
 from collections.abc import Sequence
 
 from cachelayer.backend import Write
@@ -66,7 +65,7 @@ async def overwrite(
             sent_mark, sent = local.mark, engine.clock()
             if link.down or link.undelivered:
                 await link.clear_the_way(runtime.store)
-            fence = [FENCE + os.urandom(8).hex().encode()]
+            fence = [FENCE + engine.follower.leases.new_owner()]
             answers = await runtime.store.replace([write for _, _, write in batch], fence[0])
             for (call, outcome, write), (position, sound) in zip(batch, answers, strict=True):
                 engine.follower.invalidate_here([call.key], position)

@@ -5,14 +5,13 @@
 """
 
 import dataclasses
+import marshal
 from collections.abc import Callable, Hashable
 from datetime import date
 from hashlib import blake2b
 from operator import attrgetter
 from typing import Any
 from uuid import UUID
-
-import msgpack
 
 from cachelayer.core.classes import class_name
 from cachelayer.core.kinds import Kind, Unsupported, kind_of, lazy_attributes
@@ -42,19 +41,15 @@ def freeze_argument(value: object, label: str, cure: str) -> Hashable:
 
 def digest(frozen: Hashable, size: int = 16) -> bytes:
     """The same hex digits for the same frozen value, in every process."""
-    return blake2b(_pack(frozen), digest_size=size).hexdigest().encode()
-
-
-def _pack(frozen: Hashable) -> bytes:
     try:
-        packed: bytes = msgpack.packb(frozen, default=_pack_big_int, unicode_errors="surrogatepass")
+        return blake2b(_pack(frozen), digest_size=size).hexdigest().encode()
     except ValueError:
         raise UncacheableArgument("an argument is nested too deeply to be part of a key") from None
-    return packed
 
 
-def _pack_big_int(number: int) -> object:
-    return msgpack.ExtType(0, hex(number).encode())
+def _pack(frozen: Any) -> bytes:
+    """Version 2 is a closed format, and the last that doesn't depend on which objects are identical."""
+    return marshal.dumps(frozen, 2)
 
 
 def _freeze_parts(label: str, parts: Any) -> tuple[Hashable, ...]:

@@ -14,6 +14,9 @@ from typing import Any
 
 from cachelayer.core.classes import class_name, find_class
 
+NATIVE = frozenset({str, int, float, bool, bytes, type(None)})
+"""Immutable, and stored by msgpack as they are."""
+
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
 class Kind:
@@ -47,8 +50,10 @@ _by_type: dict[type, Kind] = {}
 _by_name: dict[str, Kind] = {}
 
 
-def add_kind(cls: type, kind: Kind) -> None:
-    _by_type[cls] = _by_name[kind.name] = kind
+def add_kind(cls: type | None, kind: Kind) -> None:
+    _by_name[kind.name] = kind
+    if cls:
+        _by_type[cls] = kind
 
 
 def kind_of(cls: type) -> Kind | None:

@@ -1,20 +1,24 @@
 """The names under which keys, tags and functions are stored and invalidated."""
 
+import re
 from collections.abc import Hashable, Iterable
+from functools import partial
 
 from cachelayer.core.keys import digest
 from cachelayer.errors import ConfigError
 
 MAX_TAGS = 2000
-_MAX_READABLE = 120
+_is_readable = re.compile(r"[!-~]{0,120}").fullmatch
 
 
 def _name(kind: bytes, text: Hashable) -> bytes:
     """Ordinary text stays readable on the server; anything else goes by its digest."""
-    if type(text) is str and len(text) <= _MAX_READABLE and text.isascii() and text.isprintable():  # noqa: SIM102
-        if " " not in text:
-            return b"%b:%b" % (kind, text.encode())
-    return b"%b#%b" % (kind, digest(text))
+    if type(text) is str and _is_readable(text):
+        return kind + b":" + text.encode()
+    return kind + b"#" + digest(text)
+
+
+tag_name = partial(_name, b"t")
 
 
 def key_name(frozen_key: Hashable) -> bytes:
@@ -43,13 +47,13 @@ def check_tags(tags: Iterable[str]) -> list[str]:
     return list(checked)
 
 
+def check_entry_tags(tags: Iterable[str]) -> list[str]:
+    """`check_tags`, within the limit for one entry."""
+    checked = check_tags(tags)
+    if len(checked) > MAX_TAGS:
+        raise ConfigError(f"an entry can have {MAX_TAGS} tags, not {len(checked)}")
+    return checked
+
+
 def tag_names(tags: Iterable[str]) -> list[bytes]:
-    return [_name(b"t", tag) for tag in check_tags(tags)]
-
-
-def entry_tag_names(tags: Iterable[str]) -> list[bytes]:
-    """`tag_names`, within the limit for one entry."""
-    names = tag_names(tags)
-    if len(names) > MAX_TAGS:
-        raise ConfigError(f"an entry can have {MAX_TAGS} tags, not {len(names)}")
-    return names
+    return list(map(tag_name, check_tags(tags)))

@@ -6,6 +6,7 @@ this process's flight -> the shared tier, or its lease -> the loader -> a guarde
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from cachelayer.backend import Busy, Found, Granted
@@ -58,15 +59,13 @@ async def _lead(
     engine: Engine, runtime: Runtime, flight: Flight, call: Call, policy: Policy, loader: Callable[[], Any]
 ) -> Outcome:
     """Find the value for the whole flight, and end the flight on every way out."""
-    flights, outcome, reachable = engine.flights, None, True
+    flights, source, outcome, reachable, leading = engine.flights, call.source, None, True, True
     try:
         # The last flight may have ended since this caller missed the local tier.
-        ticket = next_ticket()
-        if call.local_key in call.source.table and (entry := engine.local.hit(call.source, call.local_key)):
-            return Outcome(entry.take(), entry.names, ticket)
-        if (
-            not call.source.missed_last
-        ):  # A claim returns a hit too. It costs more, but saves a miss one trip.
+        if call.local_key in source.table and (entry := engine.local.hit(source, call.local_key)):
+            return Outcome(entry.take(), entry.names, 0)
+        # A claim returns a hit too. It costs more than a read, but saves a miss one round trip.
+        if not source.missed_last:
             try:
                 outcome = await _fetch(engine, runtime, call)
             except BackendUnavailable as error:
@@ -79,10 +78,10 @@ async def _lead(
         flow = _claim_and_load(engine, runtime, flight, call, policy, loader, reachable)
         if policy.borrows:
             return await flow
-        handed_over, flight = flight, None  # type: ignore[assignment]
-        return await runtime.detach(flow, lambda: flights.end(handed_over))
+        leading = False
+        return await runtime.detach(flow, partial(flights.end, flight))
     finally:
-        if flight:
+        if leading:
             flights.end(flight, outcome)
 
 

@@ -10,7 +10,7 @@ from cachelayer.core.engine import Engine
 from cachelayer.core.flights import Outcome
 from cachelayer.core.invalidation import invalidate, overwrite
 from cachelayer.core.keys import PLAIN, freeze_argument
-from cachelayer.core.names import entry_tag_names, key_name
+from cachelayer.core.names import check_entry_tags, key_name, tag_name
 from cachelayer.core.reading import look_up, look_up_many, read
 from cachelayer.core.runtime import Runtime
 from cachelayer.errors import ConfigError, UncacheableArgument
@@ -29,6 +29,10 @@ def _call(engine: Engine, frozen: Hashable, tags: Iterable[bytes] = ()) -> Call:
     return Call(name, b"", (name, EVERYTHING, *tags), engine.by_key, frozen)
 
 
+def _tag_names(tags: Iterable[str]) -> list[bytes]:
+    return [] if tags == () else list(map(tag_name, check_entry_tags(tags)))
+
+
 def _listed(keys: Iterable[Any]) -> Iterable[Any]:
     if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
         raise UncacheableArgument(f"give a list of keys, not one {type(keys).__name__}")
@@ -39,7 +43,8 @@ async def get(engine: Engine, runtime: Runtime, frozen: Hashable, default: Any) 
     outcome = await look_up(engine, runtime, _call(engine, frozen))
     if outcome is None:
         return default
-    loads.inherit(outcome.names)
+    if loads.running:
+        loads.inherit(outcome.names)
     return outcome.value
 
 
@@ -72,16 +77,14 @@ async def get_or_load(
 ) -> Any:
     if not callable(loader):
         raise ConfigError(f"the loader must be a function of no arguments, not {type(loader).__name__}")
-    return await read(
-        engine, runtime, _call(engine, frozen, entry_tag_names(tags)), Policy(read_ttl(ttl)), loader
-    )
+    return await read(engine, runtime, _call(engine, frozen, _tag_names(tags)), Policy(read_ttl(ttl)), loader)
 
 
 async def set_many(
     engine: Engine, runtime: Runtime, items: Iterable[tuple[Any, Any]], ttl: Ttl, tags: Iterable[str]
 ) -> bool:
     """Everything is encoded first, so a bad value changes nothing."""
-    policy, names, writes = Policy(read_ttl(ttl)), entry_tag_names(tags), []
+    policy, names, writes = Policy(read_ttl(ttl)), _tag_names(tags), []
     for key, value in items:
         call = _call(engine, local_key(key), names)
         payload = engine.codec.encode(value, call, "set()")

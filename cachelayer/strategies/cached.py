@@ -14,7 +14,7 @@ from cachelayer.core.invalidation import invalidate
 from cachelayer.core.keys import digest, freeze
 from cachelayer.core.loading import reload
 from cachelayer.core.loads import running
-from cachelayer.core.names import call_name, check_tags, entry_tag_names, function_name
+from cachelayer.core.names import call_name, check_tags, function_name, tag_name
 from cachelayer.core.reading import read
 from cachelayer.core.runtime import Runtime, run
 from cachelayer.core.stats import Stats, sum_up
@@ -150,7 +150,7 @@ class CachedFunction:
         name = call_name(self._name, key)
         names: tuple[bytes, ...] = (name, EVERYTHING, self._name)
         if self._tagger:
-            names += tuple(entry_tag_names(self._tagger(arguments)))
+            names = (*names, *map(tag_name, self._tagger(arguments)))
         return Call(name, self._variant, names, self._source, key)
 
     def _loader(self, arguments: Arguments) -> Callable[[], Any]:
@@ -176,7 +176,7 @@ class CachedFunction:
                 n: v for n, v in zip(parameters.names, arguments, strict=True) if n not in parameters.ignored
             },
             ignored=tuple(parameters.ignored),
-            tags=tuple(check_tags(self._tagger(arguments))) if self._tagger else (),
+            tags=tuple(self._tagger(arguments)) if self._tagger else (),
             local_ttl=left if left > 0 else None,
         )
 

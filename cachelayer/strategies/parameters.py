@@ -12,8 +12,8 @@ from typing import Any
 
 from cachelayer.config import reject_unknown
 from cachelayer.core.keys import UNKEYABLE, freeze, freeze_argument
-from cachelayer.core.names import check_tags, entry_tag_names
-from cachelayer.errors import CacheError, ConfigError, UncacheableArgument
+from cachelayer.core.names import check_entry_tags
+from cachelayer.errors import ConfigError, UncacheableArgument
 
 Arguments = tuple[Any, ...]
 Tags = Iterable[str] | Callable[..., Iterable[str]]
@@ -109,12 +109,12 @@ class Parameters:
         bound = inspect.BoundArguments(self.signature, dict(zip(self.names, arguments, strict=True)))
         return list(bound.args), bound.kwargs
 
-    def tagger(self, tags: Tags) -> Callable[[Arguments], Iterable[str]]:
-        """Turn the `tags` option into a function of the arguments."""
+    def tagger(self, tags: Tags) -> Callable[[Arguments], list[str]]:
+        """Turn the `tags` option into a function of the arguments, which gives tags within the limits."""
         if callable(tags):
-            return self._adapt(tags, "tags")[0]
-        templates = check_tags(tags)
-        entry_tag_names(templates)
+            function, _ = self._adapt(tags, "tags")
+            return lambda arguments: check_entry_tags(function(arguments))
+        templates = check_entry_tags(tags)
         fields = [field for template in templates for field in self._fields(template, "tag")]
         for field in fields:
             if _root(field) in self._declared_ignored:
@@ -122,24 +122,30 @@ class Parameters:
                     f"a tag of {self.function_name} uses {_root(field)!r}, which is ignored: "
                     "calls that differ in it share one entry, and so one set of tags"
                 )
-        positions = [(name, self.names.index(name)) for name in {_root(field) for field in fields}]
+        positions = [(field, self.names.index(_root(field)), field in self.names) for field in fields]
+        formats = [self._by_position(template).format for template in templates]
 
         def fill_in(arguments: Arguments) -> list[str]:
-            values = {name: arguments[index] for name, index in positions}
+            for field, index, is_whole in positions:
+                value = arguments[index] if is_whole else self._look_up(field, arguments)
+                if type(value) is not int and type(value) is not str:
+                    self._check_has_text(field, value)
             try:
-                for field in fields:
-                    value = values[field] if field in values else self._look_up(field, arguments)
-                    if type(value) not in (str, int):
-                        self._check_has_text(field, value)
-                return [template.format_map(values) for template in templates]
-            except CacheError:
-                raise
-            except (TypeError, ValueError, KeyError) as error:
+                return [format_tag(*arguments) for format_tag in formats]
+            except (TypeError, ValueError, LookupError) as error:
                 raise UncacheableArgument(
                     f"the tags of {self.function_name} can't be filled in: {error}"
                 ) from None
 
         return fill_in
+
+    def _by_position(self, template: str) -> str:
+        """Turn "user:{user.id}" into "user:{0.id}"."""
+        return re.sub(
+            r"\{\{|\{(\w+)",
+            lambda match: f"{{{self.names.index(match[1])}" if match[1] in self.names else match[0],
+            template,
+        )
 
     def _check_has_text(self, field: str, value: object) -> None:
         cls: Any = type(value)

@@ -16,12 +16,15 @@ from cachelayer.strategies.parameters import DEFAULT, Parameters, has_unkeyable_
 # Every name starts with _cl_, so that no parameter shadows it.
 _TEMPLATE = """\
 {async_}def wrapper{signature}:
-    try:
-        _cl_key = {key}
-    except _cl_unkeyable:
-        _cl_key = _cl_local_key({arguments})
+    if {all_simple}:
+        _cl_key = {simple_key}
+    else:
+        try:
+            _cl_key = {key}
+        except _cl_unkeyable:
+            _cl_key = _cl_local_key({arguments})
     if (_cl_now := _cl_clock()) < _cl_tier.trusted_until:
-        _cl_entry = _cl_table.get(_cl_key)
+        _cl_entry = _cl_get(_cl_key)
         if _cl_entry is not None and _cl_now < _cl_entry.until and not (_cl_running and _cl_load()):
             _cl_entry.hits += 1
             if _cl_entry.copy is None:
@@ -29,30 +32,35 @@ _TEMPLATE = """\
             return _cl_entry.copy(_cl_entry.value)
     return {await_}_cl_miss(_cl_key, {arguments})
 """
-_FREEZE = (
-    "({0} if (_cl_t := _cl_type({0})) is _cl_int or _cl_t is _cl_str or _cl_t in _cl_plain"
-    " else _cl_freezers[_cl_t]({0}))"
-)
+_FREEZE = "({0} if (_cl_t := _cl_type({0})) in _cl_plain else _cl_freezers[_cl_t]({0}))"
+_IS_SIMPLE = "(_cl_type({0}) is _cl_int or _cl_type({0}) is _cl_str)"
 
 
 def compile_wrapper(
     parameters: Parameters, tier: LocalTier, source: Source, miss: Callable[..., Any], is_async: bool
 ) -> Callable[..., Any]:
     arguments = "(" + "".join(f"{name}, " for name in parameters.names) + ")"
-    frozen = [_frozen(parameter) for parameter in parameters.keyed]
+    keyed = [parameter.name for parameter in parameters.keyed]
     if parameters.key_function:
-        key = f"_cl_local_key({arguments})"
+        all_simple, key = "False", f"_cl_local_key({arguments})"
     else:
-        key = frozen[0] if len(frozen) == 1 else f"({', '.join(frozen)})"
+        all_simple = " and ".join(map(_IS_SIMPLE.format, keyed)) or "True"
+        key = f"({', '.join(map(_frozen, parameters.keyed))})"
     bare = Signature([p.replace(default=p.empty, annotation=p.empty) for p in parameters.all])
     text = _TEMPLATE.format(
-        async_="async " * is_async, await_="await " * is_async, signature=bare, key=key, arguments=arguments
+        async_="async " * is_async,
+        await_="await " * is_async,
+        signature=bare,
+        all_simple=all_simple,
+        simple_key=f"({', '.join(keyed)})",
+        key=key,
+        arguments=arguments,
     )
     defaults = {p.name: p.default for p in parameters.all if p.default is not p.empty}
     helpers = {
         "clock": tier.clock,
         "tier": tier,
-        "table": source.table,
+        "get": source.table.get,
         "running": loads.running,
         "load": loads.current.get,
         "miss": miss,

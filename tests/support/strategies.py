@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import OrderedDict, deque
+from copy import deepcopy
 from datetime import UTC, timedelta, timezone
 from zoneinfo import ZoneInfo
 
@@ -60,6 +61,15 @@ def values_of(leaves, size):
 
 
 values = values_of(leaves, 12)
+# Long lists of rows that are alike, or nearly so.
+tables = st.builds(
+    lambda row, cells, odd: [row(deepcopy(cell)) for cell in cells * 8] + odd,
+    st.sampled_from(
+        [lambda cell: cell, lambda cell: {"a": 1, "Bob": cell}, lambda cell: (cell, []), Box, Frozen]
+    ),
+    st.lists(values_of(leaves, 4), min_size=1, max_size=2),
+    st.sampled_from([[], [], [{"Bob": 1, "a": 1}], [{"a": 1, Word.BOB: 1}], [{"a": 1}], [(1,)]]),
+)
 similar_values = values_of(look_alikes, 2)
 
 

@@ -1,0 +1,1 @@
+"""cachelayer beside its peers. docs/performance.md describes the method."""
