@@ -1,108 +1,137 @@
-"""Commands for sync callers: a bounded pool of redis-py connections."""
+"""Commands for sync callers: a bounded pool of connections.
 
+hiredis speaks the protocol straight to the socket. redis-py's connection would add a tenth to each hit.
+"""
+
+import socket
+import ssl
 import time
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from redis import RedisError, ResponseError
-from redis.connection import AbstractConnection
-
 from cachelayer.errors import BackendUnavailable
-from cachelayer_redis.server import Server, pack_command
+from cachelayer_redis.server import BROKEN, Server, new_reader, pack_command
 
 _MAX_CONNECTIONS = 32
 _CHECK_AFTER_IDLE = 0.01
-_CHUNK_BYTES = 2**20
+_RECEIVE_BYTES = 2**16
 
 
-def connect(server: Server, commands: list[tuple[Any, ...]]) -> Any:
-    connection: Any = server.connection()
-    try:
-        for command in commands:
-            connection.send_packed_command([pack_command(command)], False)
-            connection.read_response()
-    except (RedisError, OSError) as error:
-        connection.disconnect()
-        raise server.failure(error, connecting=True) from None
-    return connection
+class Connection:
+    def __init__(self, server: Server, greeting: list[tuple[Any, ...]]) -> None:
+        self._reader = new_reader()
+        self._timeout = server.timeout
+        self.used = 0.0
+        try:
+            if server.path:
+                self.socket = socket.socket(socket.AF_UNIX)
+                self.socket.settimeout(server.timeout)
+                self.socket.connect(server.path)
+            else:
+                self.socket = socket.create_connection((server.host, server.port), server.timeout)
+                self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            if server.tls:
+                self.socket = server.tls.wrap_socket(self.socket, server_hostname=server.host)
+            for command in greeting:
+                if isinstance(reply := self.exchange(pack_command(command), 1)[0], Exception):
+                    raise reply
+        except BROKEN as error:
+            self.close()
+            raise server.failure(error, connecting=True) from None
+
+    def exchange(self, packed: bytes, count: int) -> list[Any]:
+        """The timeout applies to each step forward, so a large value may take longer."""
+        sock, reader = self.socket, self._reader
+        replies = []
+        sent = sock.send(packed)
+        while sent < len(packed):
+            sent += sock.send(memoryview(packed)[sent:])
+        while True:
+            reader.feed(sock.recv(_RECEIVE_BYTES) or _closed())
+            while (reply := reader.gets()) is not False:
+                replies.append(reply)
+                if len(replies) == count:
+                    return replies
+
+    def receive(self, timeout: float) -> Any:
+        """Wait for what the server sends unasked. False if nothing came."""
+        self.socket.settimeout(timeout)
+        try:
+            while (reply := self._reader.gets()) is False:
+                self._reader.feed(self.socket.recv(_RECEIVE_BYTES) or _closed())
+        except (TimeoutError, BlockingIOError, ssl.SSLWantReadError):
+            return False
+        finally:
+            self.socket.settimeout(self._timeout)
+        return reply
+
+    def is_usable(self) -> bool:
+        try:
+            return self.receive(0) is False
+        except BROKEN:
+            return False
+
+    def close(self) -> None:
+        """Only this process's handle: in a forked child, the parent's connection lives on."""
+        with suppress(AttributeError):  # It never got as far as a socket.
+            self.socket.close()
+
+    __del__ = close
+
+
+def _closed() -> bytes:
+    raise ConnectionError("the server closed the connection")
 
 
 class BlockingTransport:
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._idle: list[tuple[AbstractConnection, float]] = []
+        self._idle: list[Connection] = []
         self._permits: SimpleQueue[None] = SimpleQueue()
         for _ in range(_MAX_CONNECTIONS):
             self._permits.put(None)
         self._failures = 0
 
     async def execute(self, packed: bytes, count: int) -> list[Any]:
-        """Send `count` packed commands and return their replies, with error replies among them."""
-        failures = self._failures
+        """Send `count` packed commands, once, and return their replies, with error replies among them."""
+        failures, connection = self._failures, None
         self._permits.get()
-        connection = None
         try:
             if failures != self._failures:
                 raise BackendUnavailable(
-                    f"{self._server.name} failed while this caller waited for a connection"
+                    f"{self._server.name} failed while this call waited for a connection"
                 )
-            connection = self._take()
-            connection.send_packed_command([packed] if len(packed) < _CHUNK_BYTES else _chunks(packed), False)
-            replies = []
-            for _ in range(count):
-                try:
-                    replies.append(connection.read_response())
-                except ResponseError as error:
-                    replies.append(error)
-            self._idle.append((connection, time.monotonic()))
-            connection = None
+            now = time.monotonic()
+            try:
+                connection = self._idle.pop()
+            except IndexError:
+                connection = self._connect()
+            else:
+                if now - connection.used > _CHECK_AFTER_IDLE and not connection.is_usable():
+                    connection = self._connect()
+            replies = connection.exchange(packed, count)
+            connection.used = now
+            self._idle.append(connection)
             return replies
-        except (RedisError, OSError) as error:
-            self._fail()
-            raise self._server.failure(error) from None
+        except BaseException as error:
+            if connection:  # Replies may be left unread.
+                connection.close()
+            if isinstance(error, (*BROKEN, BackendUnavailable)) and failures == self._failures:
+                self._failures += 1
+                self.close()
+            if isinstance(error, BROKEN):
+                raise self._server.failure(error) from None
+            raise
         finally:
             self._permits.put(None)
-            if connection:  # Replies may be left unread.
-                connection.disconnect()
 
-    def _take(self) -> Any:
-        while self._idle:
-            try:
-                connection, used = self._idle.pop()
-            except IndexError:
-                break
-            if time.monotonic() - used < _CHECK_AFTER_IDLE or _is_open(connection):
-                return connection
-            connection.disconnect()  # type: ignore[no-untyped-call]
-        try:
-            connection = connect(self._server, self._server.greeting())
-        except BackendUnavailable:
-            self._fail()
-            raise
+    def _connect(self) -> Connection:
+        connection = Connection(self._server, self._server.greeting())
         self._server.has_worked = True
         return connection
 
-    def _fail(self) -> None:
-        self._failures += 1
-        self.close()
-
     def close(self) -> None:
-        while True:
-            try:
-                connection, _ = self._idle.pop()
-            except IndexError:
-                return
-            connection.disconnect()  # type: ignore[no-untyped-call]
-
-
-def _is_open(connection: AbstractConnection) -> bool:
-    try:
-        return not connection.can_read()
-    except (RedisError, OSError):
-        return False
-
-
-def _chunks(packed: bytes) -> list[memoryview]:
-    """The timeout then applies to each megabyte, not to the whole."""
-    view = memoryview(packed)
-    return [view[start : start + _CHUNK_BYTES] for start in range(0, len(view), _CHUNK_BYTES)]
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()

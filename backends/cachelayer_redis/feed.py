@@ -3,31 +3,30 @@
 import socket
 from contextlib import suppress
 
-from redis import RedisError, ResponseError
-
 from cachelayer.backend import Changes, Released, Subscription
-from cachelayer_redis.blocking import connect
-from cachelayer_redis.server import Server, pack_command
+from cachelayer_redis.blocking import Connection
+from cachelayer_redis.server import BROKEN, Server, pack_command
 
 
 class Feed(Subscription):
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._connection = connect(server, server.greeting()[:-1])
+        self._connection = Connection(server, server.greeting()[:-1])
         try:
-            self._connection.send_packed_command([pack_command(("SUBSCRIBE", server.channel))], False)
-            self._connection.read_response()
-        except (RedisError, OSError) as error:
+            (reply,) = self._connection.exchange(pack_command(("SUBSCRIBE", server.channel)), 1)
+            if isinstance(reply, Exception):
+                raise reply
+        except BROKEN as error:
             self.close()
-            raise server.failure(error, connecting=not isinstance(error, ResponseError)) from None
+            raise server.failure(error) from None
 
     def receive(self, timeout: float) -> Changes | Released | None:
         try:
-            if not self._connection.can_read(timeout):
-                return None
-            reply = self._connection.read_response()
-        except (RedisError, OSError) as error:
+            reply = self._connection.receive(timeout)
+        except BROKEN as error:
             raise self._server.failure(error) from None
+        if reply is False:
+            return None
         match reply[-1].split():
             case [b"released", key]:
                 return Released(key)
@@ -36,8 +35,8 @@ class Feed(Subscription):
         return None
 
     def interrupt(self) -> None:
-        with suppress(OSError, AttributeError):  # Already closed.
-            socket.socket.shutdown(self._connection._sock, socket.SHUT_RDWR)
+        with suppress(OSError):  # Already closed.
+            socket.socket.shutdown(self._connection.socket, socket.SHUT_RDWR)
 
     def close(self) -> None:
-        self._connection.disconnect()
+        self._connection.close()

@@ -11,10 +11,7 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
 
-import hiredis
-from redis.connection import DefaultParser
-
-from cachelayer_redis.server import Server, pack_command
+from cachelayer_redis.server import Server, new_reader, pack_command
 
 _SLICES = 4
 _FLUSH_EVERY = 16  # Lets the server work on one part of a burst while the next is prepared.
@@ -76,7 +73,7 @@ async def _close_with_loop(channel: "_Channel") -> AsyncGenerator[None, None]:
 class _Channel(asyncio.Protocol):
     def __init__(self, server: Server, loop: asyncio.AbstractEventLoop) -> None:
         self._server, self._loop = server, loop
-        self._reader = hiredis.Reader(replyError=DefaultParser.parse_error)
+        self._reader = new_reader()
         self._transport: asyncio.Transport | None = None
         self._greeting = deque(server.greeting())
         self._unsent: list[bytes] = []

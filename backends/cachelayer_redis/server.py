@@ -5,10 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import hiredis
-import redis
-from redis.backoff import NoBackoff
-from redis.exceptions import AuthenticationError, NoPermissionError, ReadOnlyError, ResponseError
-from redis.retry import Retry
+from redis.connection import DefaultParser
+from redis.exceptions import AuthenticationError, NoPermissionError, ReadOnlyError, RedisError, ResponseError
 
 from cachelayer.backend import Context, Refused
 from cachelayer.errors import BackendUnavailable, CacheError, ConfigError
@@ -16,8 +14,14 @@ from cachelayer_redis.scripts import CONNECT
 
 TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs", "ssl_check_hostname")
 pack_command: Callable[[tuple[Any, ...]], bytes] = hiredis.pack_command
+BROKEN = (OSError, RedisError, hiredis.HiredisError)
 _LAYOUT = 1
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+
+
+def new_reader() -> hiredis.Reader:
+    """Its error replies are redis-py's exceptions, returned rather than raised."""
+    return hiredis.Reader(replyError=DefaultParser.parse_error)
 
 
 class Server:
@@ -78,21 +82,6 @@ class Server:
             commands.append(("SELECT", self.db))
         return [*commands, ("EVAL", CONNECT.text, 1, self.log_key)]
 
-    def connection(self) -> redis.connection.AbstractConnection:
-        """A blocking connection, not yet open. It never retries, since that could run a script twice."""
-        options: dict[str, Any] = {
-            "socket_timeout": self.timeout,
-            "socket_connect_timeout": self.timeout,
-            "retry": Retry(NoBackoff(), 0),
-            "protocol": 2,
-            "driver_info": None,
-        }
-        if self.path:
-            return redis.UnixDomainSocketConnection(self.path, **options)  # type: ignore[abstract,no-untyped-call]
-        connection = _Connection(self.host, self.port, socket_keepalive=True, **options)  # type: ignore[no-untyped-call]
-        connection.tls = self.tls
-        return connection
-
     def failure(self, error: BaseException, connecting: bool = False) -> CacheError:
         """Translate an error. One that only configuration can cure says so, unless this cache has worked."""
         text = str(error) or type(error).__name__
@@ -101,6 +90,7 @@ class Server:
         text = text.partition(", with args beginning")[0][
             :200
         ]  # Redis quotes an unknown command's arguments.
+        connecting = connecting or isinstance(error, AuthenticationError)
         if connecting and not self.has_worked and (cure := _cure(error, text)):
             return ConfigError(f"{self.name} rejected the connection ({text}): {cure}")
         alive = isinstance(error, ResponseError) and not isinstance(error, ReadOnlyError) and not connecting
@@ -117,13 +107,3 @@ def _cure(error: BaseException, text: str) -> str | None:
     if "CERTIFICATE_VERIFY_FAILED" in text:
         return "check the host name, and name a private authority's certificate with ?ssl_ca_certs=<file>"
     return None
-
-
-class _Connection(redis.Connection):
-    """Takes a ready TLS context, which redis-py's own would build again for each connection."""
-
-    tls: ssl.SSLContext | None = None
-
-    def _connect(self) -> Any:
-        sock = super()._connect()  # type: ignore[no-untyped-call]
-        return self.tls.wrap_socket(sock, server_hostname=self.host) if self.tls else sock

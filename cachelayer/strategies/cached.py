@@ -13,7 +13,6 @@ from cachelayer.core.engine import Engine
 from cachelayer.core.invalidation import invalidate
 from cachelayer.core.keys import digest, freeze
 from cachelayer.core.loading import reload
-from cachelayer.core.loads import running
 from cachelayer.core.names import call_name, check_tags, function_name, tag_name
 from cachelayer.core.reading import read
 from cachelayer.core.runtime import Runtime, run
@@ -132,19 +131,13 @@ class CachedFunction:
 
     def _miss(self, key: Hashable, arguments: Arguments) -> Any:
         engine = self._engine
-        if running and (entry := engine.local.hit(self._source, key)):
-            return entry.take()
         return run(
             read(engine, engine.blocking, self._call(key, arguments), self._policy, self._loader(arguments))
         )
 
-    async def _miss_async(self, key: Hashable, arguments: Arguments) -> Any:
+    def _miss_async(self, key: Hashable, arguments: Arguments) -> Coroutine[Any, Any, Any]:
         engine = self._engine
-        if running and (entry := engine.local.hit(self._source, key)):
-            return entry.take()
-        return await read(
-            engine, engine.asyncio, self._call(key, arguments), self._policy, self._loader(arguments)
-        )
+        return read(engine, engine.asyncio, self._call(key, arguments), self._policy, self._loader(arguments))
 
     def _call(self, key: Hashable, arguments: Arguments) -> Call:
         name = call_name(self._name, key)

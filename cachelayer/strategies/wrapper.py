@@ -30,6 +30,8 @@ _TEMPLATE = """\
             if _cl_entry.copy is None:
                 return _cl_entry.value
             return _cl_entry.copy(_cl_entry.value)
+    if _cl_running and (_cl_entry := _cl_tier.hit(_cl_source, _cl_key)):
+        return _cl_entry.take()
     return {await_}_cl_miss(_cl_key, {arguments})
 """
 _FREEZE = "({0} if (_cl_t := _cl_type({0})) in _cl_plain else _cl_freezers[_cl_t]({0}))"
@@ -60,6 +62,7 @@ def compile_wrapper(
     helpers = {
         "clock": tier.clock,
         "tier": tier,
+        "source": source,
         "get": source.table.get,
         "running": loads.running,
         "load": loads.current.get,
