@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench servers
+
+demo: $(VENV)/base.installed
+	@$(BIN)/cachelayer demo $(if $(URL),--url '$(URL)')
+
+test: $(VENV)/test.installed servers
+	$(BIN)/pytest -q
+
+lint: $(VENV)/lint.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/bench.installed servers
+	$(BIN)/python -m benchmarks $(ONLY)
+
+servers:
+	@sh scripts/install-servers.sh
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/%.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.$(if $(filter-out base,$*),[$*])'
+	@touch $@
