@@ -18,7 +18,8 @@ from cachelayer.core.stats import Stats, collect
 from cachelayer.errors import ConfigError
 from cachelayer.strategies import by_key
 from cachelayer.strategies.cached import CachedFunction, check_takes_result
-from cachelayer.strategies.parameters import Tags
+from cachelayer.strategies.keying import Key
+from cachelayer.strategies.tagging import Tags
 from cachelayer.strategies.typed import Decorator
 from cachelayer.units import Duration, to_seconds
 
@@ -66,7 +67,7 @@ class Cache:
         *,
         tags: Tags = (),
         ignore: Iterable[str] = (),
-        key: str | Callable[..., Any] | None = None,
+        key: Key = None,
         name: str | None = None,
         version: int | str | None = None,
         when: Callable[[Any], object] | None = None,

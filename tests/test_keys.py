@@ -188,6 +188,13 @@ def test_ignored_arguments(numbered):
     assert [function(Session(), 7), function(Session(), 8)] == [2, 1]
 
 
+def test_invalidate_leaves_out_an_ignored_argument_where_keywords_cannot_work(numbered):
+    function = numbered(lambda db, *numbers: None, ignore=["db"])
+    assert function(Session(), 1, 2) == 0
+    function.invalidate(1, 2)
+    assert function(Session(), 1, 2) == 1
+
+
 @pytest.mark.parametrize(
     "key",
     [lambda user: user.content, lambda db, user: user.content, lambda _, u: u.content, "user:{user.content}"],
@@ -239,6 +246,7 @@ def test_methods(open_cache, url):
     assert [Account(1).get(), Account(2).get(), Savings(1).get.refresh()] == [(1, 3), (2, 4), (1, 5)]
     assert (str(inspect.signature(Account(1).get)), Account(1).get.__name__) == ("(year=2030)", "get")
     assert Account(1).get.__doc__ == "The documentation."
+    assert (account := Account(1)).get == account.get != Account(1).get
     assert (Account.kind(), Savings.kind()) == ("Account", "Savings")
     with pytest.raises(TypeError, match="pass the class"):
         Account.kind.invalidate("x")
@@ -257,7 +265,7 @@ async def test_async_methods_of_two_classes(open_cache, url):
         async def get(self, number):
             return "B"
 
-    assert inspect.iscoroutinefunction(A().get)
+    assert inspect.iscoroutinefunction(A().get) and inspect.iscoroutinefunction(vars(A)["get"])
     assert await A().get(1) == await A().get(1) == "A"
     await A().get.invalidate(1)
     assert A.get.stats().local_entries == 0

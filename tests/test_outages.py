@@ -153,6 +153,17 @@ def test_a_full_server_serves_hits_and_takes_invalidations(connect, server, orig
     assert other.get_many(["kept", "new"]) == {}
 
 
+def test_a_server_that_refuses_all_writes_is_an_outage(connect, server, origin, clock):
+    """It can't take invalidations, so its entries can't be trusted."""
+    cache = connect(server.url, clock=clock)
+    cache.set("key", "stored", 60)
+    server.client.config_set("min-replicas-to-write", 1)
+    eventually(lambda: is_down(cache))
+    clock.now += 2
+    assert [cache.get_or_load("key", origin.read, 60) for _ in range(2)] == ["old", "old"]
+    assert origin.loads == 1
+
+
 def test_a_restart_from_an_old_snapshot_revives_nothing(connect, server):
     cache = connect(server.url)
     cache.set("key", "old", 60)

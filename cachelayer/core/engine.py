@@ -61,8 +61,14 @@ class Engine:
 
     async def warm_up(self, runtime: Runtime) -> None:
         """Start following the log, so that even the first result can be kept locally."""
-        self.follower.start()
-        await runtime.wait(self.follower.ready, 10 * self.settings.timeout)
+        follower = self.follower
+        follower.start()
+        await runtime.wait(follower.ready, 4 * self.settings.timeout)
+        if not follower.ready.is_set:  # No socket timeout covers a name look-up that hangs.
+            self.link.failed(
+                BackendUnavailable(f"{self.settings.address}: no connection yet"), conclusive=True
+            )
+            follower.ready.set()
 
     async def close(self, runtime: Runtime) -> None:
         """Deliver what is undelivered, and release the thread and the connections. Later use starts anew."""

@@ -19,7 +19,7 @@ from cachelayer.core.local import UNLOGGED, UNVOUCHED, LocalTier
 from cachelayer.core.runtime import Signal, run
 from cachelayer.errors import BackendUnavailable, CacheError
 
-_LONGEST_BEAT = 0.4
+_SHORTEST_BEAT, _LONGEST_BEAT = 0.01, 0.4
 _PROBE_EVERY = 0.1
 _RESUBSCRIBE_AFTER = 1.0
 
@@ -30,6 +30,7 @@ class Follower:
     def __init__(self, backend: Backend, link: Link, local: LocalTier, flights: Flights) -> None:
         self._backend, self._link, self._local, self._flights = backend, link, local, flights
         self._trust = backend.context.max_staleness
+        self._beat_every = min(max(self._trust / 3, _SHORTEST_BEAT), _LONGEST_BEAT)
         self._store = backend.open(blocking=True)  # Its own, so that it never queues behind callers.
         self._start_lock = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -82,9 +83,7 @@ class Follower:
                 except Exception:
                     log.exception("the heartbeat failed")
                 self.ready.set()
-                self._listen(
-                    began + (_PROBE_EVERY if self._link.down else min(self._trust / 3, _LONGEST_BEAT))
-                )
+                self._listen(began + (_PROBE_EVERY if self._link.down else self._beat_every))
         finally:
             self._local.trusted_until = 0
             self._unsubscribe()

@@ -61,7 +61,7 @@ class Link:
         if isinstance(error, _StillDown):
             return
         self.errors += 1
-        if isinstance(error, Refused):
+        if isinstance(error, Refused) and not conclusive:
             self.warn("%s refused an operation: %s", error)
             return
         self._failures += 1

@@ -3,8 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Coroutine, Hashable, Iterable
-from dataclasses import dataclass
-from types import MethodType
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cachelayer.backend import EVERYTHING
@@ -18,8 +17,11 @@ from cachelayer.core.reading import read
 from cachelayer.core.runtime import Runtime, run
 from cachelayer.core.stats import Stats, sum_up
 from cachelayer.errors import ConfigError
-from cachelayer.strategies.identity import code_of, identify
-from cachelayer.strategies.parameters import Arguments, Parameters, Tags
+from cachelayer.strategies.identity import fingerprint_of, identify
+from cachelayer.strategies.keying import Key, Keying
+from cachelayer.strategies.methods import Method
+from cachelayer.strategies.parameters import Arguments, Parameters
+from cachelayer.strategies.tagging import Tags, make_tagger
 from cachelayer.strategies.wrapper import compile_wrapper
 
 BARE_DECORATOR = "@cache.cached(ttl=...) needs its parentheses, and a function below it"
@@ -52,7 +54,7 @@ class CachedFunction:
         *,
         tags: Tags,
         ignore: Iterable[str],
-        key: str | Callable[..., Any] | None,
+        key: Key,
         name: str | None,
         version: object,
         copy: bool,
@@ -63,21 +65,14 @@ class CachedFunction:
         identity = identify(function, name)
         tags = tags if callable(tags) else check_tags(tags)
         self._engine, self._function = engine, function
-        self._is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
-            type(function).__call__
-        )
-        self._parameters = parameters = Parameters(identity.name, _signature(function), ignore, key)
-        self._positional = all(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters.all)
-        self._tagger = parameters.tagger(tags) if tags else None
-        self._policy = Policy(policy.ttl, policy.when, policy.load_timeout, bool(parameters.ignored or key))
+        self._is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self._parameters = Parameters(function, identity.name)
+        self._keying = keying = Keying(self._parameters, ignore, key)
+        self._tagger = make_tagger(keying, tags) if tags else None
+        self._policy = replace(policy, borrows=bool(keying.ignored or key))
         self._name = function_name(identity.name)
         # Entries made under other tags or another key can't be trusted to mean the same.
-        options = (
-            version,
-            parameters.ignored,
-            code_of(key) if callable(key) else key,
-            code_of(tags) if callable(tags) else tags,
-        )
+        options = version, keying.ignored, fingerprint_of(key), fingerprint_of(tags)
         self._variant = digest((identity.fingerprint, freeze(options)), 6)
         with engine.lock:
             fresh = Source(identity.name, copy), identity.captured
@@ -86,29 +81,29 @@ class CachedFunction:
 
     def decorate(self) -> Any:
         miss = self._miss_async if self._is_async else self._miss
-        wrapper = compile_wrapper(self._parameters, self._engine.local, self._source, miss, self._is_async)
+        wrapper = compile_wrapper(self._keying, self._engine.local, self._source, miss, self._is_async)
         functools.update_wrapper(wrapper, self._function)
-        vars(wrapper).update(self._methods())
-        return _Method(wrapper, self) if self._parameters.names[:1] == ["self"] else wrapper
+        vars(wrapper).update(self._extras())
+        return Method.of(wrapper, self._extras) if self._parameters.names[:1] == ["self"] else wrapper
 
-    def _methods(self, *instance: object) -> dict[str, Callable[..., Any]]:
+    def _extras(self, *instance: object) -> dict[str, Callable[..., Any]]:
         """What the decorated function gains. `instance` is given for a bound method."""
-        engine, parameters = self._engine, self._parameters
+        engine, keying = self._engine, self._keying
 
         async def invalidate_call(runtime: Runtime, /, *args: Any, **kwargs: Any) -> bool:
-            arguments = parameters.bind_without_ignored(instance + args, kwargs, len(instance))
-            return await invalidate(engine, runtime, [call_name(self._name, parameters.local_key(arguments))])
+            arguments = keying.bind(instance, args, kwargs)
+            return await invalidate(engine, runtime, [call_name(self._name, keying.local_key(arguments))])
 
         async def invalidate_all(runtime: Runtime, /, *, wait: bool = False) -> bool:
             return await invalidate(engine, runtime, [self._name], wait)
 
         async def refresh(runtime: Runtime, /, *args: Any, **kwargs: Any) -> Any:
-            arguments = parameters.bind(instance + args, kwargs)
-            call = self._call(parameters.local_key(arguments), arguments)
+            arguments = self._parameters.bind(instance + args, kwargs)
+            call = self._call(keying.local_key(arguments), arguments)
             return await reload(engine, runtime, call, self._policy, self._loader(arguments))
 
         def explain(*args: Any, **kwargs: Any) -> Explanation:
-            return self._explain(parameters.bind_without_ignored(instance + args, kwargs, len(instance)))
+            return self._explain(keying.bind(instance, args, kwargs))
 
         def stats() -> Stats:
             return sum_up([self._source])
@@ -147,55 +142,24 @@ class CachedFunction:
         return Call(name, self._variant, names, self._source, key)
 
     def _loader(self, arguments: Arguments) -> Callable[[], Any]:
-        if self._positional:
+        if self._parameters.all_positional:
             return functools.partial(self._function, *arguments)
-
-        def load() -> Any:
-            args, kwargs = self._parameters.spread(arguments)
-            return self._function(*args, **kwargs)
-
-        return load
+        return functools.partial(self._parameters.call, self._function, arguments)
 
     def _explain(self, arguments: Arguments) -> Explanation:
-        parameters = self._parameters
-        key = parameters.local_key(arguments)
+        keying, values = self._keying, self._parameters.by_name(arguments)
+        key = keying.local_key(arguments)
         entry = self._source.table.get(key)
         left = abs(entry.until) - self._engine.clock() if entry else 0
         return Explanation(
             function=self._source.name,
             key=call_name(self._name, key).decode(),
             fingerprint=self._variant.decode(),
-            arguments={
-                n: v for n, v in zip(parameters.names, arguments, strict=True) if n not in parameters.ignored
-            },
-            ignored=tuple(parameters.ignored),
+            arguments={parameter.name: values[parameter.name] for parameter in keying.keyed},
+            ignored=tuple(keying.ignored),
             tags=tuple(self._tagger(arguments)) if self._tagger else (),
             local_ttl=left if left > 0 else None,
         )
-
-
-class _Method:
-    """Binds `invalidate` and the rest to the instance too, which a plain function can't."""
-
-    def __init__(self, wrapper: Callable[..., Any], cached: CachedFunction) -> None:
-        functools.update_wrapper(self, wrapper)
-        self._wrapper = wrapper
-
-        class Bound(functools.partial):  # type: ignore[type-arg]
-            __doc__ = wrapper.__doc__
-
-            def __getattr__(self, name: str) -> Any:
-                if name == "__signature__":
-                    return inspect.signature(MethodType(wrapper, *self.args))
-                return cached._methods(*self.args).get(name) or getattr(wrapper, name)
-
-        self._bound = Bound
-
-    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
-        return self._wrapper if instance is None else self._bound(self._wrapper, instance)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapper(*args, **kwargs)
 
 
 def check_takes_result(function: object, option: str) -> None:
@@ -217,10 +181,3 @@ def _check_cacheable(function: object) -> None:
         raise ConfigError(
             f"{getattr(function, '__name__', 'it')} is a generator, which is used up when read: return a list"
         )
-
-
-def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    try:
-        return inspect.signature(function)
-    except ValueError:
-        raise ConfigError(f"{function!r} has no signature: wrap it in a function") from None

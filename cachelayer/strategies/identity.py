@@ -63,9 +63,11 @@ def identify(function: Callable[..., Any], name: str | None) -> Identity:
     return Identity(name, (*codes, *constants), captured)
 
 
-def code_of(function: object) -> Hashable:
-    """The fingerprint of a `key` or `tags` function."""
-    return _code(function.__code__) if isinstance(function, FunctionType) else None
+def fingerprint_of(option: object) -> object:
+    """What can be compared of a `key` or `tags` option."""
+    if isinstance(option, FunctionType):
+        return _code(option.__code__)
+    return None if callable(option) else option
 
 
 def _layers(function: Any) -> Iterator[Any]:

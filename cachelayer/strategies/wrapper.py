@@ -11,7 +11,7 @@ from typing import Any
 from cachelayer.core import keys, loads
 from cachelayer.core.calls import Source
 from cachelayer.core.local import LocalTier
-from cachelayer.strategies.parameters import DEFAULT, Parameters, has_unkeyable_default
+from cachelayer.strategies.keying import DEFAULT, Keying, has_unkeyable_default
 
 # Every name starts with _cl_, so that no parameter shadows it.
 _TEMPLATE = """\
@@ -39,15 +39,16 @@ _IS_SIMPLE = "(_cl_type({0}) is _cl_int or _cl_type({0}) is _cl_str)"
 
 
 def compile_wrapper(
-    parameters: Parameters, tier: LocalTier, source: Source, miss: Callable[..., Any], is_async: bool
+    keying: Keying, tier: LocalTier, source: Source, miss: Callable[..., Any], is_async: bool
 ) -> Callable[..., Any]:
+    parameters = keying.parameters
     arguments = "(" + "".join(f"{name}, " for name in parameters.names) + ")"
-    keyed = [parameter.name for parameter in parameters.keyed]
-    if parameters.key_function:
+    keyed = [parameter.name for parameter in keying.keyed]
+    if keying.key_function:
         all_simple, key = "False", f"_cl_local_key({arguments})"
     else:
         all_simple = " and ".join(map(_IS_SIMPLE.format, keyed)) or "True"
-        key = f"({', '.join(map(_frozen, parameters.keyed))})"
+        key = f"({', '.join(map(_frozen, keying.keyed))})"
     bare = Signature([p.replace(default=p.empty, annotation=p.empty) for p in parameters.all])
     text = _TEMPLATE.format(
         async_="async " * is_async,
@@ -67,7 +68,7 @@ def compile_wrapper(
         "running": loads.running,
         "load": loads.current.get,
         "miss": miss,
-        "local_key": parameters.local_key,
+        "local_key": keying.local_key,
         "unkeyable": keys.UNKEYABLE,
         "plain": keys.PLAIN,
         "freezers": keys.freezers,

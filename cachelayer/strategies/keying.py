@@ -1,0 +1,89 @@
+"""The `ignore` and `key` options: which arguments make a call's key."""
+
+from collections.abc import Callable, Hashable, Iterable
+from inspect import Parameter
+from typing import Any
+
+from cachelayer.core.keys import PLAIN, UNKEYABLE, freeze, freeze_argument
+from cachelayer.errors import ConfigError
+from cachelayer.strategies.parameters import Arguments, Parameters
+
+Key = str | Callable[..., Any] | None
+
+DEFAULT = ("default",)
+"""Stands in the key for a default that can't be keyed, such as a sentinel."""
+
+
+class Keying:
+    def __init__(self, parameters: Parameters, ignore: Iterable[str], key: Key) -> None:
+        if isinstance(ignore, str) or not isinstance(ignore, Iterable):
+            raise ConfigError("ignore must be a list of parameter names, such as ignore=['db']")
+        self.parameters = parameters
+        self.declared_ignored = list(map(str, ignore))
+        parameters.check_known(self.declared_ignored, "ignore")
+
+        self.key_function: Callable[[Arguments], Any] | None = None
+        used = parameters.names
+        if isinstance(key, str):
+            fields = parameters.fields(key, "key")
+            if not fields and parameters.names:
+                raise ConfigError(f"key={key!r} names no parameter, so all calls would share one entry")
+            used = list(fields.values())
+            self.key_function = lambda arguments: tuple(parameters.look_up(f, arguments) for f in fields)
+        elif callable(key):
+            self.key_function, used = parameters.adapt(key, "key")
+        elif key is not None:
+            raise ConfigError("key must be a function of the arguments, or a template such as '{user.id}'")
+        self.ignored = [
+            name for name in parameters.names if name in self.declared_ignored or name not in used
+        ]
+        self.keyed = [parameter for parameter in parameters.all if parameter.name not in self.ignored]
+
+    def local_key(self, arguments: Arguments) -> Hashable:
+        """The frozen arguments. The compiled wrapper computes the same, faster."""
+        if self.key_function:
+            label = f"what key= gave for {self.parameters.function_name}"
+            return freeze_argument(self.key_function(arguments), label, "Return strings, numbers or tuples.")
+        values = self.parameters.by_name(arguments)
+        frozen = tuple(self._freeze(parameter, values[parameter.name]) for parameter in self.keyed)
+        return frozen[0] if len(frozen) == 1 else frozen
+
+    def _freeze(self, parameter: Parameter, value: Any) -> Hashable:
+        if value is parameter.default and has_unkeyable_default(parameter):
+            return DEFAULT
+        return freeze_argument(
+            sorted(value.items()) if parameter.kind is Parameter.VAR_KEYWORD else value,
+            f"the argument {parameter.name!r} of {self.parameters.function_name}",
+            f"If the result doesn't depend on it, add ignore=[{parameter.name!r}]. "
+            "Otherwise give its class a __cache_key__ method, or use key=.",
+        )
+
+    def bind(self, instance: Arguments, args: Arguments, kwargs: dict[str, Any]) -> Arguments:
+        """Bind the arguments of `invalidate`, which leave out the ignored ones, without guessing."""
+        parameters, name = self.parameters, self.parameters.function_name
+        if not instance and args and parameters.names[0] in ("self", "cls") and type(args[0]) in PLAIN:
+            raise TypeError(f"{name} is not bound here: pass the class or the instance as the first argument")
+        positional = list(instance + args)
+        keywords_work = all(p.kind not in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL) for p in self.keyed)
+        for index, parameter in enumerate(parameters.all):
+            if len(instance) <= index < len(positional) and parameter.name in self.ignored:
+                if not keywords_work and parameter.kind <= Parameter.POSITIONAL_OR_KEYWORD:
+                    positional.insert(index, None)
+                elif len(positional) < len(parameters.all) and any(
+                    p in self.keyed for p in parameters.all[index:]
+                ):
+                    example = ", ".join(f"{p.name}=..." for p in self.keyed)
+                    raise TypeError(f"{name} ignores {parameter.name!r}, so use keywords: ({example})")
+        given = parameters.signature.bind_partial(*positional, **kwargs)
+        given.apply_defaults()
+        if missing := [p.name for p in self.keyed if p.name not in given.arguments]:
+            raise TypeError(f"{name} needs the argument {missing[0]!r} to find its entry")
+        return tuple(map(given.arguments.get, parameters.names))
+
+
+def has_unkeyable_default(parameter: Parameter) -> bool:
+    try:
+        freeze(parameter.default)
+    except UNKEYABLE:
+        return True
+    return False
