@@ -13,6 +13,7 @@ from cachelayer.errors import (
     UncacheableValue,
 )
 from cachelayer.strategies.cached import Explanation
+from cachelayer.strategies.counter import Counter
 from cachelayer.strategies.typed import Cached
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "CacheError",
     "Cached",
     "ConfigError",
+    "Counter",
     "Explanation",
     "LoadTimeout",
     "Stats",

@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Never, Self, TypeVar, Unpack
 
-from cachelayer.backend import EVERYTHING
+from cachelayer.backend import EVERYTHING, run
 from cachelayer.config import Options, read_config, reject_unknown, resolve
 from cachelayer.core.calls import DEFAULT_LOAD_TIMEOUT, Policy, Ttl, read_ttl
 from cachelayer.core.deferred import Held
@@ -13,7 +13,6 @@ from cachelayer.core.engine import Engine
 from cachelayer.core.invalidation import invalidate
 from cachelayer.core.link import log
 from cachelayer.core.names import tag_names
-from cachelayer.core.runtime import run
 from cachelayer.core.stats import Stats, collect
 from cachelayer.errors import ConfigError
 from cachelayer.strategies import by_key
@@ -21,7 +20,7 @@ from cachelayer.strategies.cached import CachedFunction, check_takes_result
 from cachelayer.strategies.keying import Key
 from cachelayer.strategies.tagging import Tags
 from cachelayer.strategies.typed import Decorator
-from cachelayer.units import Duration, to_seconds
+from cachelayer.units import Duration, to_seconds, to_shards
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -34,7 +33,7 @@ class Cache:
 
     The URL defaults to $CACHELAYER_URL, and then to memory://. The options are `namespace` ("default"),
     `local_entries` (100,000), `local_bytes` ("64MiB"), `timeout` (0.5), `max_staleness` (1),
-    `outage_ttl` and `pickle_secret`.
+    `outage_ttl`, `bus` and `pickle_secret`.
 
     Every method that invalidates returns whether the server took the invalidation. With `wait=True` it
     returns once no process can serve the old values, or raises `BackendUnavailable`.
@@ -73,6 +72,7 @@ class Cache:
         when: Callable[[Any], object] | None = None,
         copy: bool = True,
         load_timeout: Duration = DEFAULT_LOAD_TIMEOUT,
+        shards: int = 1,
         **unknown: Never,
     ) -> Decorator:
         """Cache a function, a method or a coroutine function by its arguments."""
@@ -87,7 +87,9 @@ class Cache:
 
         def decorate(function: Any, /) -> Any:
             options: Any = {"tags": tags, "ignore": ignore, "key": key, "name": name, "version": version}
-            return CachedFunction(self._engine, function, policy, copy=copy, **options).decorate()
+            return CachedFunction(
+                self._engine, function, policy, copy=copy, shards=to_shards(shards), **options
+            ).decorate()
 
         return decorate
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from cachelayer.backend import Address, Backend
 from cachelayer.errors import ConfigError
@@ -26,6 +26,7 @@ class Options(TypedDict, total=False):
     timeout: Duration
     max_staleness: Duration
     outage_ttl: Duration
+    bus: str
     pickle_secret: str | bytes
 
 
@@ -42,6 +43,7 @@ class Settings:
     timeout: float = 0.5
     max_staleness: float = 1.0
     outage_ttl: float | None = None
+    bus: Address | Literal["tracking"] | None = None
     pickle_secret: bytes | None = field(default=None, repr=False)
 
 
@@ -49,6 +51,24 @@ def _to_namespace(namespace: object, option: str) -> str:
     if isinstance(namespace, str) and re.fullmatch(r"[\w.:/-]{1,64}", namespace, re.ASCII):
         return namespace
     raise ConfigError(f"{option} must be 1 to 64 ASCII letters, digits or any of _ . : / -")
+
+
+def _to_local_bytes(size: object, option: str) -> int:
+    if (count := to_bytes(size, option)) < 1000:
+        raise ConfigError(f"{option}={size!r} is bytes, too few for one entry: did you mean '{count}MiB'?")
+    return count
+
+
+def _to_bus(bus: object, option: str) -> Address | str:
+    if bus == "tracking":
+        return "tracking"
+    if not (isinstance(bus, str) and bus.strip().startswith(("redis", "unix:")) and "://" in bus):
+        raise ConfigError(f"{option} must be 'tracking' or the URL of a Redis")
+    address = parse_url(bus)
+    reject_unknown(
+        address.options, find_backend(address.scheme).url_options, f"option in the URL of {option}"
+    )
+    return address
 
 
 def _to_secret(secret: object, option: str) -> bytes:
@@ -60,10 +80,11 @@ def _to_secret(secret: object, option: str) -> bytes:
 _READERS: dict[str, Callable[[object, str], Any]] = {
     "namespace": _to_namespace,
     "local_entries": to_count,
-    "local_bytes": to_bytes,
+    "local_bytes": _to_local_bytes,
     "timeout": to_seconds,
     "max_staleness": to_seconds,
     "outage_ttl": to_seconds,
+    "bus": _to_bus,
     "pickle_secret": _to_secret,
 }
 
@@ -75,6 +96,8 @@ def resolve(url: str | None, options: Mapping[str, object]) -> Settings:
         url = environment.get("url")
     address = parse_url("memory://" if url is None else url)
     backend = find_backend(address.scheme)
+    if parts := {"host", "port", "db", "username", "password"} & set(options):
+        raise ConfigError(f"{min(parts)} goes in the URL, as in 'redis://username:password@host:6379/0'")
     reject_unknown(options, _READERS, "option")
     reject_unknown(address.options, [*_READERS, *backend.url_options], "URL option")
 
@@ -86,6 +109,11 @@ def resolve(url: str | None, options: Mapping[str, object]) -> Settings:
             values[name] = read(address.options[name], f"the URL's {name}")
         elif name in environment:
             values[name] = read(environment[name], _PREFIX + name.upper())
+    if "bus" in values and not (backend.takes_tracking if values["bus"] == "tracking" else backend.takes_bus):
+        raise ConfigError(
+            f"{address.scheme}:// can't take that bus: a Redis URL is for Memcached, "
+            "and 'tracking' for standalone Redis or Sentinel"
+        )
     own_options = {name: value for name, value in address.options.items() if name not in _READERS}
     return Settings(replace(address, options=own_options), backend, url is not None, **values)
 

@@ -75,3 +75,9 @@ def to_count(count: object, option: str) -> int:
     if re.fullmatch(r"\d(_?\d){0,17}", str(count).strip()):
         return int(str(count))
     raise ConfigError(f"{option}={count!r:.60} must be a whole number, zero or more")
+
+
+def to_shards(shards: object) -> int:
+    if type(shards) is int and 1 <= shards <= 64:
+        return shards
+    raise ConfigError(f"shards={shards!r:.60} must be a whole number from 1 to 64")

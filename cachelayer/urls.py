@@ -18,7 +18,9 @@ def parse_url(url: object) -> Address:
     """Split a URL. The whole query lands in `options`."""
     parts = _URL.fullmatch(url.strip()) if isinstance(url, str) else None
     if parts is None:
-        raise ConfigError("the cache URL must be text such as 'redis://127.0.0.1:6379/0' or 'memory://'")
+        raise ConfigError(
+            "the cache URL must be a str with a scheme, such as 'redis://host:6379/0' or 'memory://'"
+        )
     if "#" in parts[0] or "@" in parts["hosts"] + parts["path"] + parts["query"]:
         raise ConfigError(
             "the cache URL has an unescaped '#', '@', '/' or '?'. In a password, escape them as "

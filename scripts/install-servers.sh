@@ -3,21 +3,25 @@
 set -eu
 
 has() { command -v "$1" >/dev/null 2>&1; }
-has redis-server && exit 0
+missing=
+has redis-server || missing="redis-server"
+has memcached || missing="$missing memcached"
+[ -n "$missing" ] || exit 0
 
 sudo=sudo
 [ "$(id -u)" = 0 ] && sudo=
-echo "redis-server is missing: installing it with the system's package manager."
+echo "Installing what is missing with the system's package manager:" $missing
+elsewhere=$(echo $missing | sed s/redis-server/redis/)
 if has apt-get; then
     $sudo apt-get update -qq
-    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq redis-server
+    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $missing
 elif has dnf; then
-    $sudo dnf install -y redis
+    $sudo dnf install -y $elsewhere
 elif has apk; then
-    $sudo apk add redis
+    $sudo apk add $elsewhere
 elif has brew; then
-    brew install redis
+    brew install $elsewhere
 else
-    echo "Found none of apt-get, dnf, apk and brew. Put redis-server on the PATH, and try again." >&2
+    echo "Found none of apt-get, dnf, apk and brew. Put them on the PATH, and try again." >&2
     exit 1
 fi

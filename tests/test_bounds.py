@@ -6,6 +6,7 @@ import tracemalloc
 import pytest
 
 from cachelayer import add_tags
+from cachelayer.core import copying
 from tests.support.models import Box
 
 SHAPES = {
@@ -116,3 +117,15 @@ def test_every_key_is_in_the_namespace_and_expires(connect, server, namespace):
 def test_the_log_is_bounded(open_cache, server, namespace):
     open_cache(server.url).delete_many(range(25_000))
     assert server.client.zcard(f"{namespace}:#1:log") == 10_000
+
+
+def test_the_ways_to_copy_values_go_with_their_entries(open_cache):
+    cache = open_cache("memory://")
+    pivot = cache.cached(60)(lambda n: [{f"{n} {column}": [] for column in range(100)} for _ in range(10)])
+    gc.collect()
+    before = len(copying._in_use)
+    for number in range(20):
+        pivot(number)
+    assert len(copying._in_use) >= before + 20
+    cache.clear()
+    assert len(copying._in_use) <= before

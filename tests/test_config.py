@@ -113,9 +113,9 @@ def test_from_a_mapping():
 @pytest.mark.parametrize(
     ("url", "options", "message"),
     [
-        ("localhost:6379", {}, "such as 'redis://"),
-        ("", {}, "such as 'redis://"),
-        ("reddis://host", {}, "there are memory://, redis://"),
+        ("localhost:6379", {}, "with a scheme"),
+        ("", {}, "with a scheme"),
+        ("reddis://host", {}, "there are .*memory://.*redis://"),
         ("redis://:s3cr#t@host", {}, "%23"),
         ("redis://:s3cr@t@host", {}, "%40"),
         ("redis://:s3cr/t@host", {}, "%2F"),
@@ -129,6 +129,19 @@ def test_from_a_mapping():
         ("redis://host?timeout=soon", {}, "the URL's timeout='soon'"),
         ("redis://host?ssl_ca_certs=x", {}, "needs a rediss://"),
         ("rediss://host?ssl_ca_certs=missing.pem", {}, "can't load"),
+        ("memcached://", {}, "memcached://host:port"),
+        ("memcached://user:s3cr@host", {}, "no path or password"),
+        ("memcached://a,b?weights=1", {}, "for each host"),
+        ("memcached://a,a:11211", {}, "twice"),
+        ("memcached://a?ssl=maybe", {}, "true or false"),
+        ("memcached://a", {"bus": "tracking"}, "can't take that bus"),
+        ("memcached://a", {"bus": "redis://:s3cr#t@host"}, "%23"),
+        ("redis://a", {"bus": "redis://b"}, "can't take that bus"),
+        ("redis://a", {"bus": "trackin"}, "'tracking' or"),
+        ("redis://a", {"password": "s3cr"}, "goes in the URL"),
+        ("redis+sentinel://a,b", {}, "<service>"),
+        ("redis+cluster://a/1", {}, "no database"),
+        ("memory://", {"local_bytes": 64}, "'64MiB'"),
         ("unix://redis.sock", {}, "three slashes"),
         ("memory://", {"local_entires": 1}, "did you mean 'local_entries'"),
         ("memory://", {"local_entries": -1}, "whole number"),
@@ -144,7 +157,17 @@ def test_bad_settings_name_the_cause_and_no_secret(url, options, message):
 
 
 @given(
-    st.sampled_from(["redis://", "rediss://", "unix://", "memory://"]),
+    st.sampled_from(
+        [
+            "redis://",
+            "rediss://",
+            "unix://",
+            "memory://",
+            "memcached://",
+            "redis+cluster://",
+            "redis+sentinel://",
+        ]
+    ),
     st.text("a1:/@?=&[],.%# é", max_size=20),
 )
 def test_any_url_gives_a_cache_or_a_config_error(scheme, rest):

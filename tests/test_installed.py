@@ -34,8 +34,11 @@ def test_the_wheel_holds_the_packages_and_nothing_else(installed):
     with zipfile.ZipFile(next(installed.glob("*.whl"))) as wheel:
         names = wheel.namelist()
     packages = {name.split("/")[0] for name in names if ".dist-info" not in name}
-    assert packages == {"cachelayer", "cachelayer_memory", "cachelayer_redis"}
-    assert all(f"{package}/py.typed" in names for package in packages)
+    assert packages == {
+        "cachelayer",
+        *(f"cachelayer_{name}" for name in ("conformance", "memcached", "memory", "redis")),
+    }
+    assert all(f"{package}/py.typed" in names for package in packages - {"cachelayer_conformance"})
 
 
 def test_the_demo(installed, url):
@@ -50,3 +53,28 @@ def test_the_demo_says_when_its_server_is_missing(installed):
     assert done.returncode == 1
     assert f"redis://127.0.0.1:{port}" in done.stderr
     assert "s3cr" not in done.stderr and "Traceback" not in done.stderr
+
+
+def test_an_outside_package_adds_a_scheme_and_runs_the_conformance_suite(tmp_path):
+    metadata = tmp_path / "outside-1.0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: outside\nVersion: 1.0\n")
+    (metadata / "entry_points.txt").write_text("[cachelayer.backends]\noutside = outside:OutsideBackend\n")
+    (tmp_path / "outside.py").write_text(
+        "from cachelayer_memory import MemoryBackend\nclass OutsideBackend(MemoryBackend): pass\n"
+    )
+    (tmp_path / "test_outside.py").write_text(
+        "import pytest\nfrom cachelayer_conformance import *\n"
+        "@pytest.fixture\ndef url(): return 'outside://shared'\n"
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--asyncio-mode=auto",
+        "-k",
+        "counters or one_load or late_tag",
+    ]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert re.search(r"^\d+ passed", done.stdout, re.MULTILINE), done.stdout

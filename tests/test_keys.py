@@ -161,6 +161,8 @@ def test_keys_need_not_be_text(cache, other):
     cache.set_many({key: index for index, key in enumerate(keys)}, 60)
     assert list(other.get_many([*keys, 2]).items()) == list(zip(keys, range(6), strict=True))
     assert cache.get(True) is None
+    with pytest.raises(UncacheableArgument, match="1 and True"):
+        cache.get_many([1, True])
 
 
 @pytest.mark.parametrize("argument", [Session(), [{"a": Session()}], Box(Session()), lambda: 1, iter([])])

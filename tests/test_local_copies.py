@@ -1,39 +1,18 @@
 """Promise 3: local copies follow invalidations, whatever happens to the bus."""
 
-import time
-
 import pytest
 
 from cachelayer import BackendUnavailable
-from tests.support.races import PATIENCE, caught_up, eventually, joiners, start
+from cachelayer_conformance.races import PATIENCE, caught_up, eventually, joiners, start
 
 LONG_TRUST = {"max_staleness": 3600}
 
 
-def test_the_very_first_fill_is_a_local_copy(cache):
-    page = cache.cached(60)(lambda: "value")
-    page(), page()
-    assert (cache.stats().loads, cache.stats().local_hits) == (1, 1)
-
-
-def test_the_echo_of_its_own_write_spares_a_process_its_copy(cache):
+def test_the_echo_of_its_own_write_spares_a_process_its_copy(connect, server):
+    cache = connect(server.url)
     cache.set("key", 1, 60)
     caught_up(cache, cache)
     assert (cache.get("key"), cache.stats().local_hits) == (1, 1)
-
-
-def test_other_processes_follow(cache, other):
-    cache.set("key", "old", 60)
-    assert other.get("key") == "old"
-    cache.set("key", "new", 60)
-    eventually(lambda: other.get("key") == "new")
-
-
-def test_with_wait_no_process_serves_the_old_value(cache, other):
-    for version in range(100):
-        assert other.get_or_load("key", lambda version=version: version, 60, tags=["tag"]) == version
-        assert other.stats().local_entries == 1
-        cache.invalidate_tags("tag", wait=True)
 
 
 def test_a_message_arrives_without_a_heartbeat(connect, server, monkeypatch):
@@ -131,34 +110,6 @@ def test_a_copy_that_is_a_moment_behind_is_not_built_into_another_entry(connect,
     heartbeat.release()
 
 
-def test_a_local_copy_expires_with_the_shared_entry(connect, url, clock):
-    """Redis has its own clock, so there the entry's age is whatever really passed."""
-    writer, reader = connect(url, clock=clock), connect(url, clock=clock, **LONG_TRUST)
-    define = [each.cached(60, name="page")(lambda: "value") for each in (writer, reader)]
-    define[0]()
-    stored = time.monotonic()
-    eventually(lambda: time.monotonic() > stored + 0.05)
-    clock.now += 0.05
-    define[1]()
-    assert 50 < define[1].explain().local_ttl < 59.96
-    clock.now += 59.96
-    define[1]()
-    assert reader.stats().local_hits == 0
-
-
-def test_a_half_second_ttl_expires_on_time(cache, other):
-    began = time.monotonic()
-    cache.set("key", 1, "500ms")
-    stored = time.monotonic()
-    while True:
-        asked = time.monotonic()
-        values = cache.get("key"), other.get("key")
-        if values == (None, None):
-            break
-        assert asked < stored + 0.502
-    assert time.monotonic() >= began + 0.5
-
-
 def test_a_short_entry_does_not_shorten_a_tag_that_it_shares(connect, server, namespace):
     cache = connect(server.url, local_entries=0)
     cache.set("long", 1, 60, tags=["tag"])
@@ -168,3 +119,33 @@ def test_a_short_entry_does_not_shorten_a_tag_that_it_shares(connect, server, na
     assert cache.get("long") == 1
     cache.invalidate_tags("tag")
     assert cache.get("long") is None
+
+
+def test_a_load_that_was_claimed_before_an_invalidation_is_not_built_into_a_later_one(
+    open_cache, server, proxy, origin
+):
+    """1. `middle` is claimed, and the reply is held. 2. The leaf is invalidated, unheard by this process.
+    3. `page` begins, and joins `middle`'s flight. 4. `middle` goes on, with the leaf's old local copy."""
+    writer, cache = open_cache(server.url), open_cache(proxy.url, **LONG_TRUST)
+    leaf = cache.cached(60, tags=["tag"], name="leaf")(lambda: origin.read())
+    middle = cache.cached(60, name="middle")(lambda number: leaf())
+    page = cache.cached(60, name="page")(lambda: middle(1))
+    middle(0)
+    heartbeat = proxy.hold(b"\r\n" + cache._engine.follower.leases.process + b"\r\n")
+    heartbeat.wait()
+    claim = proxy.hold(b"c:middle")
+    early = start(middle, 1)
+    claim.wait()
+    origin.value = "new"
+    writer.invalidate_tags("tag")
+    late = start(page)
+    eventually(lambda: joiners(cache) == 1)
+    claim.release()
+    assert (early.result(PATIENCE), late.result(PATIENCE)) == ("old", "new")
+    heartbeat.release()
+
+
+def test_wait_returns_even_if_the_register_keeps_being_evicted(connect, server, namespace):
+    call = start(connect(server.url, max_staleness=0.3).clear, wait=True)
+    eventually(lambda: server.client.delete(f"{namespace}:#1:processes") is None or call.done())
+    assert call.result()

@@ -7,7 +7,7 @@ import pytest
 
 from cachelayer import BackendUnavailable
 from cachelayer.core.link import MAX_UNDELIVERED
-from tests.support.races import PATIENCE, eventually, joiners, results, start
+from cachelayer_conformance.races import PATIENCE, eventually, joiners, results, start
 from tests.support.servers import RedisServer, free_port
 
 
@@ -262,3 +262,34 @@ async def test_a_blocked_loop_is_not_a_dead_server(open_cache, server):
         await asyncio.sleep(0)
         time.sleep(0.3)
     assert (await read, cache.stats().errors) == (1, 0)
+
+
+def test_nesting_does_not_add_to_the_staleness(stranded, origin, clock):
+    cache = stranded()
+    inner = cache.cached(60, name="inner")(lambda: origin.read())
+    outer = cache.cached(60, name="outer")(lambda: inner())
+    inner()
+    origin.value = "new"
+    clock.now += 0.9
+    assert outer() == "old"
+    clock.now += 0.2
+    assert outer() == "new"
+
+
+async def test_many_readers_do_not_each_replay_the_queue(open_cache, proxy):
+    cache = open_cache(proxy.url)
+    await cache.aio.set("other", 1, 60)
+    cache._engine.link.postpone([b"k:undelivered"])
+    assert await asyncio.gather(*map(cache.aio.get, range(200))) == [None] * 200
+    assert 1 <= sum(request.count(b"k:undelivered") for request in proxy.requests) <= 3
+
+
+async def test_loads_cancelled_during_an_outage_leave_nothing_behind(open_cache):
+    cache = open_cache(f"redis://127.0.0.1:{free_port()}")
+    await cache.aio.get("warm up")
+    tasks = [asyncio.create_task(cache.aio.get_or_load(key, asyncio.Event().wait, 60)) for key in range(50)]
+    await asyncio.sleep(0)
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+    assert (cache.stats().loads, cache._engine.follower.leases._held) == (50, {})

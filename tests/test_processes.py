@@ -13,7 +13,8 @@ import pytest
 
 from cachelayer import Cache
 from cachelayer.core.leases import LEASE_SECONDS
-from tests.support.races import PATIENCE, eventually, start
+from cachelayer_conformance.races import PATIENCE, eventually, results, start
+from tests.support.deployments import Cluster, Memcached, Sentinel
 from tests.support.workers import Site, Worker
 
 
@@ -190,3 +191,114 @@ print(cache.get("key"))
 def test_an_unchosen_memory_backend_is_logged_once():
     assert python("from cachelayer import Cache; Cache(); Cache()").stderr.count("memory://") == 1
     assert python("from cachelayer import Cache; Cache('memory://')").stderr == ""
+
+
+@pytest.mark.parametrize("kind", ["sentinel", "cluster", "memcached"])
+class TestOnSeveralServers:
+    def launch(self, url, site, is_async, namespace, cleanup):
+        launched = [Worker(url, site, is_async, namespace=namespace, timeout=2) for _ in range(3)]
+        for worker in launched:
+            cleanup.callback(worker.kill)
+        return launched
+
+    def test_one_load_and_one_takeover(self, request, kind, site, is_async, namespace, cleanup):
+        three = self.launch(request.getfixturevalue(f"shared_{kind}").url, site, is_async, namespace, cleanup)
+        loader = stampede(site, three)
+        loader.kill()
+        site.open_gate()
+        eventually(lambda: len(site.loaders()) > 1, within=3)
+        assert [worker.ask("end") for worker in three if worker is not loader] == [["old"] * 50] * 2
+        assert len(site.loaders()) == 2
+
+    def test_the_server_with_the_lease_is_killed_during_a_stampede(
+        self, kind, site, is_async, namespace, cleanup
+    ):
+        deployment = cleanup.enter_context(
+            {"sentinel": Sentinel, "cluster": Cluster, "memcached": Memcached}[kind]()
+        )
+        three = self.launch(deployment.url, site, is_async, namespace, cleanup)
+        stampede(site, three)
+        if kind == "memcached":
+            holder = next(
+                n
+                for n in deployment.nodes
+                if b"%3Al%3A" in n.client.raw_command("lru_crawler metadump all", "END\r\n")
+            )
+        else:
+            holder = (
+                deployment.primary
+                if kind == "sentinel"
+                else next(n for n in deployment.nodes if n.client.keys("*}l:*"))
+            )
+        holder.kill()
+        site.open_gate()
+        assert [worker.ask("end") for worker in three] == [["old"] * 50] * 3
+        assert len(set(site.loaders())) == len(site.loaders())
+
+    def test_a_forked_child_follows_invalidations(self, request, kind, open_cache, tmp_path):
+        cache, ready = open_cache(request.getfixturevalue(f"shared_{kind}").url), tmp_path / "ready"
+        asyncio.run(cache.aio.set("key", "old", 60))
+
+        def child():
+            assert asyncio.run(cache.aio.get("key")) == cache.get("key") == "old"
+            ready.touch()
+            return eventually(lambda: cache.get("key") == "new")
+
+        passed = in_child(child)
+        eventually(ready.exists)
+        assert cache.set("key", "new", 60)
+        assert passed.result(PATIENCE)
+
+
+def test_a_child_forked_inside_a_deferred_block_invalidates_at_once(open_cache, server):
+    cache = open_cache(server.url, local_entries=0)
+    cache.set("key", 1, 60)
+    with cache.deferred():
+        assert in_child(lambda: cache.delete("key")).result(PATIENCE)
+    assert cache.get("key") is None
+
+
+def test_a_load_left_on_a_loop_that_stands_still_is_taken_over(open_cache, server):
+    here, there = open_cache(server.url), open_cache(server.url)
+
+    async def hang():
+        await asyncio.Event().wait()
+
+    async def begin():
+        tasks = [asyncio.create_task(here.aio.get_or_load(key, hang, 60)) for key in "ab"]
+        while here.stats().loads < len(tasks):
+            await asyncio.sleep(0.001)
+
+    with asyncio.Runner() as runner:
+        runner.run(begin())
+        calls = [start(cache.get_or_load, key, lambda: 1, 60) for cache, key in ((here, "a"), (there, "b"))]
+        assert results(calls) == [1, 1]
+
+
+def test_closing_under_load(open_cache, server):
+    before, cache, stop = threading.active_count(), open_cache(server.url, timeout=0.5), threading.Event()
+    cache.set("key", 1, 60)
+
+    def read():
+        while not stop.is_set():
+            assert cache.get_or_load("key", lambda: 1, 60) == 1
+
+    readers = [start(read) for _ in range(3)]
+    for _ in range(20):
+        cache.close()
+        cache.get("key")
+    stop.set()
+    results(readers)
+    cache.close()
+    eventually(lambda: threading.active_count() <= before)
+
+
+def test_a_thread_that_cannot_start_is_a_passing_outage(open_cache, server, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    cache = open_cache(server.url)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        assert cache.get_or_load("key", lambda: 1, 60) == 1
+    assert cache.set("key", 2, 60)

@@ -4,8 +4,7 @@ import random
 
 import pytest
 
-from cachelayer.backend import Busy, Found, Granted, Slot, Write
-from cachelayer.core.runtime import run
+from cachelayer.backend import Busy, Found, Granted, Slot, Write, run
 
 TAGS = [b"t:a", b"t:b", b"t:c"]
 
@@ -16,12 +15,14 @@ def play(store, seed):
 
     def some_slot():
         key = b"k:%d" % chance.randrange(3)
-        return Slot(key, chance.choice([b"", b"v2"]), (key, b"*", *chance.sample(TAGS, chance.randrange(2))))
+        return Slot(
+            key, chance.choice([b"", b"v2"]), (key, b"*", *chance.sample(TAGS, chance.randrange(2))), 1
+        )
 
     def some_write(slot, since, step):
         late = [tag for tag in chance.sample(TAGS, chance.randrange(2)) if tag not in slot.names]
         payload = chance.choice([b"value\n%d" % step] * 4 + [None])
-        return Write(Slot(slot.key, slot.variant, (*slot.names, *late)), payload, 600, since)
+        return Write(Slot(slot.key, slot.variant, (*slot.names, *late), 1), payload, 600, since)
 
     for step in range(400):
         slot = some_slot()

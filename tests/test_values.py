@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import enum
 import ipaddress
 import pickle
 import sys
@@ -14,6 +15,7 @@ from uuid import uuid4
 from zlib import crc32
 from zoneinfo import ZoneInfo
 
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -27,7 +29,7 @@ from tests.support import models
 from tests.support.models import Box, Derived, Doubling, Frozen, Model, Pair, Session, Slotted
 from tests.support.strategies import describe, mutable_parts, tables, values
 
-SLOT = Slot(b"k:key", b"", ())
+SLOT = Slot(b"k:key", b"", (), 1)
 CODEC = Codec("tests", None)
 SECRET = "sixteen letters!"
 VALUES = [
@@ -40,6 +42,7 @@ VALUES = [
     *(models.Colour.GREEN, models.Level.LOW, models.Word.BOB, models.Access(3)),
     *(Box([Box({})]), Frozen([]), Slotted([], 1), Derived(1, 3), [Box(1), Box([]), Frozen(1), None]),
     *(Model(), Model(content=[1], more=[2], created="2030-01-01T00:00:00+02:00"), Doubling(n=1)),
+    *(pydantic.HttpUrl("https://example.org/a"), models.Holder[int](1), ipaddress.ip_interface("10.0.0.1/8")),
     *(models.Page[int](items=[1]), models.Numbers([1]), frozenset({Doubling(n=1), Frozen(Doubling(n=2))})),
 ]
 
@@ -187,6 +190,14 @@ def test_releases_with_other_fields_miss_and_do_not_evict_each_other(connect, ur
     assert item.stats().loads == 4
 
 
+def test_an_enum_whose_numbers_changed_is_a_miss(cache, other, release):
+    shop = release()
+    shop.Status = enum.Enum("Status", {"OPEN": 1, "CLOSED": 2}, module="shop")
+    cache.set("key", shop.Status(1), 60)
+    shop.Status = enum.Enum("Status", {"OPEN": 2, "CLOSED": 1}, module="shop")
+    assert other.get("key") is None
+
+
 def test_a_class_that_moved_is_a_miss_and_nothing_is_imported(cache, other, release):
     shop, asked = release("name"), []
     cache.set("key", shop.Item("x"), 60)
@@ -259,6 +270,6 @@ def test_pickle_needs_the_secret_and_is_bound_to_its_key(connect, url):
     assert connect(url).get("key") is connect(url, pickle_secret=SECRET[::-1]).get("key") is None
     codec = Codec("tests", SECRET.encode())
     with pytest.raises(Unreadable):
-        codec.decode(codec.encode(Markup(), SLOT, "test"), Slot(b"k:another", b"", ()))
+        codec.decode(codec.encode(Markup(), SLOT, "test"), Slot(b"k:another", b"", (), 1))
     with pytest.raises(UncacheableValue, match="Pickling it failed too"):
         cache.set("key", sys.__stdin__, 60)

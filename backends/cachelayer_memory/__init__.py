@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from weakref import WeakValueDictionary
 
-from cachelayer.backend import Backend, Changes, Context, Released, Store
+from cachelayer.backend import Backend, Context, Message, Store
 from cachelayer.errors import ConfigError
 from cachelayer_memory.store import MemoryStore
 
@@ -25,7 +25,7 @@ class MemoryBackend(Backend):
     def open(self, *, blocking: bool) -> Store:
         return self._this_process_store()
 
-    def deliver_inline(self, listener: Callable[[Changes | Released], object]) -> bool:
+    def deliver_inline(self, listener: Callable[[Message], object]) -> bool:
         self._this_process_store().add_listener(listener)
         return True
 

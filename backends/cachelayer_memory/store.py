@@ -9,7 +9,18 @@ from weakref import WeakMethod
 
 from cachetools import LRUCache
 
-from cachelayer.backend import PASS_SECONDS, Busy, Changes, Found, Granted, Released, Slot, Store, Write
+from cachelayer.backend import (
+    PASS_SECONDS,
+    Busy,
+    Changes,
+    Found,
+    Granted,
+    Message,
+    Released,
+    Slot,
+    Store,
+    Write,
+)
 
 _LOG_NAMES = 1000
 _ITEM_BYTES = 420  # Measured: an item's share of the LRU's tables.
@@ -43,10 +54,11 @@ class MemoryStore(Store):
         self._items: LRUCache[Any, Any] = LRUCache(max(max_bytes, _ITEM_BYTES), _weigh)
         self._leases: dict[tuple[bytes, bytes], _Lease] = {}
         self._log: OrderedDict[bytes, int] = OrderedDict()
+        self._counters: dict[bytes, int] = {}
         self._position = self._log_starts = 1
-        self._listeners: list[WeakMethod[Callable[[Changes | Released], object]]] = []
+        self._listeners: list[WeakMethod[Callable[[Message], object]]] = []
 
-    def add_listener(self, listener: Callable[[Changes | Released], object]) -> None:
+    def add_listener(self, listener: Callable[[Message], object]) -> None:
         with self._lock:
             self._listeners = [*(other for other in self._listeners if other()), WeakMethod(listener)]
 
@@ -117,6 +129,17 @@ class MemoryStore(Store):
     async def position(self) -> int:
         return self._position
 
+    async def add_to_counter(self, name: bytes, shards: int, amount: int) -> None:
+        with self._lock:
+            self._counters[name] = self._counters.get(name, 0) + amount
+
+    async def counter_value(self, name: bytes) -> int:
+        return self._counters.get(name, 0)
+
+    async def reset_counter(self, name: bytes) -> None:
+        with self._lock:
+            self._counters.pop(name, None)
+
     def close(self) -> None:
         """There is no connection to drop."""
 
@@ -175,7 +198,7 @@ class MemoryStore(Store):
             _, self._log_starts = self._log.popitem(last=False)
         self._publish(Changes(self._position - 1, self._position, names))
 
-    def _publish(self, message: Changes | Released) -> None:
+    def _publish(self, message: Message) -> None:
         for reference in self._listeners:
             if listener := reference():
                 listener(message)

@@ -19,26 +19,33 @@ _RECEIVE_BYTES = 2**16
 
 
 class Connection:
-    def __init__(self, server: Server, greeting: list[tuple[Any, ...]]) -> None:
+    def __init__(self, server: Server, opening: bool = True) -> None:
+        """Without `opening`, it only logs in."""
         self._reader = new_reader()
         self._timeout = server.timeout
         self.used = 0.0
+        if server.locate:
+            server.locate()
+        self.epoch, endpoint = server.epoch, server.endpoint
+        greeting = server.greeting() if opening else server.login
         try:
-            if server.path:
+            if isinstance(endpoint, str):
                 self.socket = socket.socket(socket.AF_UNIX)
                 self.socket.settimeout(server.timeout)
-                self.socket.connect(server.path)
+                self.socket.connect(endpoint)
             else:
-                self.socket = socket.create_connection((server.host, server.port), server.timeout)
+                self.socket = socket.create_connection(endpoint, server.timeout)
                 self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            if server.tls:
-                self.socket = server.tls.wrap_socket(self.socket, server_hostname=server.host)
+                if server.tls:
+                    self.socket = server.tls.wrap_socket(self.socket, server_hostname=endpoint[0])
             for command in greeting:
                 if isinstance(reply := self.exchange(pack_command(command), 1)[0], Exception):
                     raise reply
         except BROKEN as error:
             self.close()
             raise server.failure(error, connecting=True) from None
+        if opening:
+            server.greeted(greeting)
 
     def exchange(self, packed: bytes, count: int) -> list[Any]:
         """The timeout applies to each step forward, so a large value may take longer."""
@@ -94,7 +101,6 @@ class BlockingTransport:
         self._failures = 0
 
     async def execute(self, packed: bytes, count: int) -> list[Any]:
-        """Send `count` packed commands, once, and return their replies, with error replies among them."""
         failures, connection = self._failures, None
         self._permits.get()
         try:
@@ -106,10 +112,12 @@ class BlockingTransport:
             try:
                 connection = self._idle.pop()
             except IndexError:
-                connection = self._connect()
+                connection = Connection(self._server)
             else:
-                if now - connection.used > _CHECK_AFTER_IDLE and not connection.is_usable():
-                    connection = self._connect()
+                if connection.epoch != self._server.epoch or (
+                    now - connection.used > _CHECK_AFTER_IDLE and not connection.is_usable()
+                ):
+                    connection = Connection(self._server)
             replies = connection.exchange(packed, count)
             connection.used = now
             self._idle.append(connection)
@@ -125,11 +133,6 @@ class BlockingTransport:
             raise
         finally:
             self._permits.put(None)
-
-    def _connect(self) -> Connection:
-        connection = Connection(self._server, self._server.greeting())
-        self._server.has_worked = True
-        return connection
 
     def close(self) -> None:
         with suppress(IndexError):

@@ -1,38 +1,72 @@
-"""The namespace's pub/sub channel."""
+"""The namespace's pub/sub channel and, with tracking, the server's word of keys that others delete."""
 
 import socket
 from contextlib import suppress
+from typing import Any
 
-from cachelayer.backend import Changes, Released, Subscription
+from cachelayer.backend import EVERYTHING, Changes, Deleted, Message, Released, Subscription
 from cachelayer_redis.blocking import Connection
-from cachelayer_redis.server import BROKEN, Server, pack_command
+from cachelayer_redis.replicas import Seen
+from cachelayer_redis.server import BROKEN, Command, Server, pack_command
+
+_TRACKING_CHANNEL = b"__redis__:invalidate"
 
 
 class Feed(Subscription):
-    def __init__(self, server: Server) -> None:
-        self._server = server
-        self._connection = Connection(server, server.greeting()[:-1])
+    def __init__(self, server: Server, seen: Seen, tracking: bool) -> None:
+        self._server, self._seen = server, seen
+        self._connection = Connection(server, opening=False)
+        self._epoch = server.epoch
+        self._checker = Connection(server, opening=False) if tracking else None
         try:
-            (reply,) = self._connection.exchange(pack_command(("SUBSCRIBE", server.channel)), 1)
-            if isinstance(reply, Exception):
-                raise reply
+            if tracking:  # Redirected to itself, so that tracking can't end while the feed lives.
+                prefixes = "PREFIX", server.prefix + b"v:", "PREFIX", server.prefix + b"t:"
+                self._ask(
+                    "CLIENT", "TRACKING", "ON", "REDIRECT", self._ask("CLIENT", "ID"), "BCAST", *prefixes
+                )
+            self._ask("SUBSCRIBE", server.channel, *[_TRACKING_CHANNEL] * tracking)
         except BROKEN as error:
             self.close()
             raise server.failure(error) from None
 
-    def receive(self, timeout: float) -> Changes | Released | None:
+    def _ask(self, *command: object) -> Any:
+        (reply,) = self._connection.exchange(pack_command(command), 1)
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def receive(self, timeout: float) -> Message | None:
         try:
-            reply = self._connection.receive(timeout)
+            if self._epoch != self._server.epoch:
+                raise ConnectionError("it is no longer the primary")
+            match self._connection.receive(timeout):
+                case [b"message", channel, keys] if channel == _TRACKING_CHANNEL:
+                    return self._deleted(keys)
+                case [b"message", _, bytes(text)]:
+                    return self._parse(text)
         except BROKEN as error:
             raise self._server.failure(error) from None
-        if reply is False:
-            return None
-        match reply[-1].split():
+        return None
+
+    def _parse(self, text: bytes) -> Message | None:
+        match text.split():
             case [b"released", key]:
                 return Released(key)
-            case [b"invalidated", position, confirm, *names] if position.isdigit() and len(position) < 19:
-                return Changes(int(position) - 1, int(position), names, confirm == b"1")
+            case [b"invalidated", digits, confirm, *names] if digits.isdigit() and len(digits) < 19:
+                position = self._seen.note(int(digits))
+                return Changes(position - 1, position, names, confirm == b"1")
         return None
+
+    def _deleted(self, keys: object) -> Deleted | None:
+        """Tracking reports every write alike, so ask which of the keys are gone."""
+        if not (self._checker and isinstance(keys, list)):
+            return Deleted([EVERYTHING]) if keys is None else None  # None is a flush.
+        commands: list[Command] = [("EXISTS", key) for key in keys]
+        exist = self._checker.exchange(b"".join(map(pack_command, commands)), len(keys))
+        gone = [
+            key[len(self._server.prefix) :] for key, exists in zip(keys, exist, strict=True) if exists == 0
+        ]
+        return Deleted([key.split(b":", 1 if key.startswith(b"t:") else 2)[-1] for key in gone])
 
     def interrupt(self) -> None:
         with suppress(OSError):  # Already closed.
@@ -40,3 +74,5 @@ class Feed(Subscription):
 
     def close(self) -> None:
         self._connection.close()
+        if self._checker:
+            self._checker.close()

@@ -11,7 +11,8 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
 
-from cachelayer_redis.server import Server, new_reader, pack_command
+from cachelayer.errors import CacheError
+from cachelayer_redis.server import Command, Server, new_reader, pack_command
 
 _SLICES = 4
 _FLUSH_EVERY = 16  # Lets the server work on one part of a burst while the next is prepared.
@@ -24,11 +25,11 @@ class PipelinedTransport:
         _transports.add(self)
 
     def execute(self, packed: bytes, count: int) -> Awaitable[list[Any]]:
-        """Send `count` packed commands and return their replies, with error replies among them."""
         loop = asyncio.get_running_loop()
         known = self._channels.get(loop)
-        channel = known[0] if known and not known[0].closed else self._open(loop)
-        return channel.send(packed, count)
+        if known and not known[0].closed and known[0].epoch in (self._server.epoch, None):
+            return known[0].send(packed, count)
+        return self._open(loop).send(packed, count)
 
     def _open(self, loop: asyncio.AbstractEventLoop) -> "_Channel":
         for other in list(self._channels):
@@ -75,7 +76,10 @@ class _Channel(asyncio.Protocol):
         self._server, self._loop = server, loop
         self._reader = new_reader()
         self._transport: asyncio.Transport | None = None
-        self._greeting = deque(server.greeting())
+        self._greeting: list[Command] = []
+        self._answered = 0
+        self._is_ready = False
+        self.epoch: int | None = None
         self._unsent: list[bytes] = []
         self._waiting: deque[tuple[asyncio.Future[list[Any]], int]] = deque()
         self._replies: list[Any] = []
@@ -88,11 +92,14 @@ class _Channel(asyncio.Protocol):
     async def _connect(self) -> None:
         server = self._server
         try:
-            if server.path:
-                await self._loop.create_unix_connection(lambda: self, server.path)
+            if server.locate:
+                await asyncio.to_thread(server.locate)
+            self.epoch, endpoint, self._greeting = server.epoch, server.endpoint, server.greeting()
+            if isinstance(endpoint, str):
+                await self._loop.create_unix_connection(lambda: self, endpoint)
             else:
-                await self._loop.create_connection(lambda: self, server.host, server.port, ssl=server.tls)
-        except (OSError, asyncio.CancelledError) as error:
+                await self._loop.create_connection(lambda: self, *endpoint, ssl=server.tls)
+        except (OSError, CacheError, asyncio.CancelledError) as error:
             self.fail(error)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -101,11 +108,11 @@ class _Channel(asyncio.Protocol):
         if self.closed:
             transport.close()
         else:
-            self._write(pack_command(self._greeting[0]))
+            self._greet()
 
     def send(self, packed: bytes, count: int) -> asyncio.Future[list[Any]]:
         future = self._loop.create_future()
-        if self._greeting:
+        if not self._is_ready:
             self._unsent.append(packed)
         elif not self._waiting:
             self._write(packed)
@@ -136,8 +143,11 @@ class _Channel(asyncio.Protocol):
         try:
             reader.feed(data)
             while (reply := reader.gets()) is not False:
-                if self._greeting:
-                    self._greeted(reply)
+                if not self._is_ready:
+                    if isinstance(reply, Exception):
+                        raise reply
+                    self._answered += 1
+                    self._greet()
                     continue
                 self._replies.append(reply)
                 if len(self._replies) == waiting[0][1]:
@@ -148,14 +158,12 @@ class _Channel(asyncio.Protocol):
         except Exception as error:  # The stream can't be trusted any more.
             self.fail(error)
 
-    def _greeted(self, reply: object) -> None:
-        if isinstance(reply, Exception):
-            raise reply
-        self._greeting.popleft()
-        if self._greeting:
-            self._write(pack_command(self._greeting[0]))
+    def _greet(self) -> None:
+        if self._answered < len(self._greeting):
+            self._write(pack_command(self._greeting[self._answered]))
         else:
-            self._server.has_worked = True
+            self._is_ready = True
+            self._server.greeted(self._greeting)
             self._flush()
 
     def _watch(self) -> None:
@@ -189,4 +197,4 @@ class _Channel(asyncio.Protocol):
         while self._waiting:
             future, _ = self._waiting.popleft()
             if not future.done():
-                future.set_exception(self._server.failure(error, connecting=bool(self._greeting)))
+                future.set_exception(self._server.failure(error, connecting=not self._is_ready))

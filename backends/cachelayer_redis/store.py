@@ -1,5 +1,6 @@
 """The store's operations as Redis commands. lua/shared/prelude.lua describes the keys."""
 
+import time
 from collections.abc import Sequence
 from math import ceil
 from typing import Any
@@ -19,10 +20,10 @@ from cachelayer.backend import (
     Write,
 )
 from cachelayer_redis import scripts
-from cachelayer_redis.blocking import BlockingTransport
-from cachelayer_redis.pipelined import PipelinedTransport
+from cachelayer_redis.replicas import Replicas, Seen
 from cachelayer_redis.scripts import Script
 from cachelayer_redis.server import Server, pack_command
+from cachelayer_redis.transports import Transports
 
 _MAX_VARIANTS = 10_000
 
@@ -33,12 +34,19 @@ class _MoreNames(Exception):
 
 class RedisStore(Store):
     def __init__(
-        self, server: Server, context: Context, transport: BlockingTransport | PipelinedTransport
+        self,
+        server: Server,
+        context: Context,
+        transports: Transports,
+        seen: Seen,
+        replicas: Replicas | None = None,
     ) -> None:
-        self._server, self._transport = server, transport
+        self._server, self._transports, self._transport = server, transports, transports[server]
+        self._seen, self._replicas = seen, replicas
+        self._log, self._counters = server.prefix + b"log", server.prefix + b"n:"
         self._values, self._tokens = server.prefix + b"v:", server.prefix + b"t:"
         self._wants_ttl = context.keeps_local_copies
-        self._trust_ms = _ms(context.max_staleness)
+        self._trust = context.max_staleness
         self._read_by_script: set[bytes] = set()
         """The variants whose last entry had more names than its reader knew."""
 
@@ -47,10 +55,13 @@ class RedisStore(Store):
         if slot.variant not in self._read_by_script:
             key, tokens = b"%b%b:%b" % (self._values, slot.variant, slot.key), self._tokens
             packed = pack_command((b"MGET", key, *[tokens + name for name in slot.names]))
+            count = 1
             if self._wants_ttl:
-                ttl_ms, fetched = await self._transport.execute(pack_command((b"PTTL", key)) + packed, 2)
-            else:
-                ttl_ms, (fetched,) = 0, await self._transport.execute(packed, 1)
+                packed, count = pack_command((b"PTTL", key)) + packed, 2
+            replies = await (
+                self._read(packed, count) if self._replicas else self._transport.execute(packed, count)
+            )
+            ttl_ms, fetched = replies[0] if count == 2 else 0, replies[-1]
             if type(fetched) is not list or type(ttl_ms) is not int:
                 self._raise_errors([ttl_ms, fetched])
             try:
@@ -67,7 +78,7 @@ class RedisStore(Store):
             names = list({name for slot in slots for name in slot.names})
             commands = [(b"PTTL", key) for key in keys if self._wants_ttl]
             commands.append((b"MGET", *keys, *[self._tokens + name for name in names]))  # type: ignore[arg-type]
-            replies = await self._transport.execute(b"".join(map(pack_command, commands)), len(commands))
+            replies = await self._read(b"".join(map(pack_command, commands)), len(commands))
             self._raise_errors(replies)
             fetched, scripted = replies.pop(), []
             token_of = dict(zip(names, fetched[len(keys) :], strict=True)).get
@@ -82,6 +93,13 @@ class RedisStore(Store):
             for index, reply in zip(scripted, replies, strict=True):
                 answers[index] = self._found(slots[index], reply)
         return answers
+
+    async def _read(self, packed: bytes, count: int) -> list[Any]:
+        probe = "ZRANGE", self._log, -1, -1, "WITHSCORES"
+        replies = (
+            await self._replicas.read(self._transports, probe, packed, count) if self._replicas else None
+        )
+        return replies or await self._transport.execute(packed, count)
 
     def _found(self, slot: Slot, reply: list[Any] | None) -> Found | None:
         """Read an entry that a script has checked."""
@@ -102,27 +120,36 @@ class RedisStore(Store):
     ) -> Found | Granted | Busy:
         names = b" ".join(slot.names)
         reply = await self._run(
-            scripts.CLAIM, slot.variant, slot.key, names, owner, _ms(lease), _ms(timeout), +look
+            scripts.CLAIM,
+            slot.variant,
+            slot.key,
+            names,
+            owner,
+            milliseconds(lease),
+            milliseconds(timeout),
+            +look,
         )
         if type(reply) is bytes:
-            return Granted(int(reply))
+            return Granted(self._seen.note(int(reply)))
         if type(reply[0]) is int:
             return Busy(reply[0] / 1000, reply[1] / 1000)
         return self._found(slot, reply)  # type: ignore[return-value]
 
     async def renew(self, leases: Sequence[tuple[Slot, bytes, float]]) -> None:
         arguments = [
-            part for slot, owner, life in leases for part in (slot.variant, slot.key, owner, _ms(life))
+            part
+            for slot, owner, life in leases
+            for part in (slot.variant, slot.key, owner, milliseconds(life))
         ]
         await self._run(scripts.RENEW, self._server.channel, *arguments)
 
     async def fill(self, write: Write, owner: bytes) -> int | None:
-        reply = await self._run(scripts.FILL, *self._describe(write), owner, _ms(PASS_SECONDS))
+        reply = await self._run(scripts.FILL, *self._describe(write), owner, milliseconds(PASS_SECONDS))
         return int(reply) if reply else None
 
     async def replace(self, writes: Sequence[Write], fence: bytes) -> list[tuple[int, bool]]:
         replies = await self._run_many(scripts.REPLACE, [(*self._describe(write), fence) for write in writes])
-        return [(int(position), bool(sound)) for position, sound in replies]
+        return [(self._seen.note(int(position)), bool(sound)) for position, sound in replies]
 
     def _describe(self, write: Write) -> tuple[bytes | int, ...]:
         slot, since = write.slot, b"" if write.since is None else write.since
@@ -132,34 +159,56 @@ class RedisStore(Store):
             slot.key,
             names,
             since,
-            _ms(write.ttl),
+            milliseconds(write.ttl),
             write.payload or b"",
             self._server.channel,
         )
 
     async def invalidate(self, names: Sequence[bytes], confirm: bool) -> int:
-        return int(await self._run(scripts.INVALIDATE, b" ".join(names), self._server.channel, +confirm))
+        reply = await self._run(scripts.INVALIDATE, b" ".join(names), self._server.channel, +confirm)
+        return self._seen.note(int(reply))
 
     async def position(self) -> int:
-        return int(await self._run(scripts.POSITION))
+        return self._seen.note(int(await self._run(scripts.POSITION)))
+
+    async def invalidated_since(self, since: int, names: Sequence[bytes]) -> bool | None:
+        reply = await self._run(scripts.INVALIDATED_SINCE, since, b" ".join(names))
+        return None if reply is None else bool(reply)
 
     async def heartbeat(self, process: bytes, applied: int | None, trust: float) -> Changes:
-        position, *names = await self._run(
-            scripts.HEARTBEAT, process, b"" if applied is None else applied, _ms(trust)
-        )
-        return Changes(applied, int(position), names[0] if names else None)
+        sent, after = time.monotonic(), b"" if applied is None else applied
+        position, *names = await self._run(scripts.HEARTBEAT, process, after, milliseconds(trust))
+        changes = Changes(applied, self._seen.note(int(position)), names[0] if names else None)
+        self._seen.fresh_until = sent + trust
+        return changes
 
-    async def confirmed(self, position: int) -> bool:
-        return bool(await self._run(scripts.CONFIRMED, position, self._trust_ms))
+    async def add_to_counter(self, name: bytes, shards: int, amount: int) -> None:
+        await self._command("INCRBY", self._counters + name, amount)
+
+    async def counter_value(self, name: bytes) -> int:
+        return int(await self._command("GET", self._counters + name) or 0)
+
+    async def reset_counter(self, name: bytes) -> None:
+        await self._command("DEL", self._counters + name)
+
+    async def confirmed(self, position: int, waited: float) -> bool:
+        return bool(
+            await self._run(scripts.CONFIRMED, position, +(waited > self._trust), milliseconds(self._trust))
+        )
 
     def close(self) -> None:
-        self._transport.close()
+        self._transports.close()
+
+    async def _command(self, *command: object) -> Any:
+        replies = await self._transport.execute(pack_command(command), 1)
+        self._raise_errors(replies)
+        return replies[0]
 
     async def _run(self, script: Script, *arguments: bytes | int) -> Any:
         return (await self._run_many(script, [arguments]))[0]
 
     async def _run_many(self, script: Script, runs: Sequence[tuple[bytes | int, ...]]) -> list[Any]:
-        execute, key = self._transport.execute, self._server.log_key
+        execute, key = self._transport.execute, self._log
         packed = b"".join(
             [pack_command((b"EVALSHA", script.sha, b"1", key, *arguments)) for arguments in runs]
         )
@@ -196,5 +245,5 @@ def _payload(stored: bytes, start: int) -> bytes | memoryview:
     return stored[start:] if len(stored) < 2000 else memoryview(stored)[start:]
 
 
-def _ms(seconds: float) -> int:
+def milliseconds(seconds: float) -> int:
     return ceil(seconds * 1000)

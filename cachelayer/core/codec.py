@@ -107,8 +107,7 @@ class Codec:
         problem = f"can't store the value from {label}: value{path[:120]} {why.problem}."
         if not self._secret:
             raise UncacheableValue(
-                f"{problem} Return plain data, a dataclass or a pydantic model, "
-                "or teach the cache the type with cachelayer.register_type()."
+                f"{problem} Convert it to plain data, or teach the cache its type with register_type()."
             ) from None
         try:
             return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)

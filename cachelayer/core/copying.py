@@ -5,11 +5,11 @@ copied by one `map`.
 """
 
 import pickle
-from collections.abc import Callable, Iterable
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Iterable
 from operator import is_
 from sys import getsizeof
 from typing import Any
+from weakref import WeakValueDictionary
 
 from cachelayer.core.columns import as_columns
 from cachelayer.core.kinds import NATIVE, Kind, Unsupported, kind_of
@@ -19,9 +19,10 @@ Patches = tuple[tuple[Any, Copier], ...]
 
 _SCALAR_EXTRA = 64  # What a UUID, a path or a zoned time holds beyond its own size.
 _LONG = 8
-_SHARED_PATCHES = 16
 _PATCH_BYTES = 80
-_COPIER_BYTES = 400
+_COPIER_BYTES = 500
+
+_in_use: WeakValueDictionary[Hashable, Copier] = WeakValueDictionary()
 
 
 def snapshot(value: Any, isolate: bool, stored_bytes: int) -> tuple[Any, Copier | None, int]:
@@ -50,7 +51,9 @@ def is_immutable(value: object) -> bool:
 
 def frozen_size(frozen: object) -> int:
     """The weight of a local key."""
-    return frozen.__sizeof__() + (16 + sum(map(frozen_size, frozen)) if type(frozen) is tuple else 0)
+    if type(frozen) in NATIVE:
+        return frozen.__sizeof__()
+    return getsizeof(frozen) + sum(map(frozen_size, frozen)) if type(frozen) is tuple else 0
 
 
 class _Unlike(Exception):
@@ -74,12 +77,12 @@ class _Survey:
                 size = self.size
                 try:
                     copier = self._plan_column(value)
-                    return _each(copier) if copier else list.copy
+                    return _shared(_each, copier) if copier else list.copy
                 except _Unlike:
                     self.size = size
             patches = self._plan_all(enumerate(value))
             if len(patches) == len(value) and len({copier for _, copier in patches}) == 1:
-                return _each(patches[0][1])
+                return _shared(_each, patches[0][1])
             return self._copier_of(list.copy, patches)
         if cls in NATIVE:
             return None
@@ -89,6 +92,7 @@ class _Survey:
         if kind.scalar:
             self.size += _SCALAR_EXTRA
             return None
+        self.size += kind.hidden_bytes
         patches = self._plan_all(enumerate(kind.split(value)))
         if cls is set or cls is frozenset:
             return _copy_members if patches else set.copy if cls is set else None
@@ -119,7 +123,9 @@ class _Survey:
         layout, columns = split
         self.size += sum(map(getsizeof, items))
         places: Iterable[Any] = range(len(columns))
-        if isinstance(layout, list):
+        if isinstance(layout, Kind):
+            self.size += layout.hidden_bytes * len(items)
+        else:
             places = layout
             rows_share_keys = all(map(is_, layout, items[-1]))
             self.size += sum(map(getsizeof, layout)) * (1 if rows_share_keys else len(items))
@@ -146,10 +152,7 @@ class _Survey:
         return self._patched(outer, patches)
 
     def _patched(self, outer: Copier | Kind, patches: Patches) -> Copier:
-        if len(patches) <= _SHARED_PATCHES and sum([place.__sizeof__() for place, _ in patches]) < 2000:
-            copier = _shared_patcher(outer, patches)
-        else:
-            copier = _patcher(outer, patches)
+        copier = _shared(_patcher, outer, patches)
         if copier not in self.copiers:
             self.copiers.add(copier)
             self.size += _PATCH_BYTES * len(patches)
@@ -166,7 +169,11 @@ def _copy_members(members: Any) -> Any:
     return type(members)(snapshot(member, True, 0)[0] for member in members)
 
 
-@lru_cache(512)
+def _shared(make: Callable[..., Copier], *layout: Hashable) -> Copier:
+    key = make, *layout
+    return _in_use.get(key) or _in_use.setdefault(key, make(*layout))
+
+
 def _each(copier: Copier) -> Copier:
     return lambda items: [*map(copier, items)]
 
@@ -182,6 +189,3 @@ def _patcher(outer: Copier | Kind, patches: Patches) -> Copier:
         return parts if build is None else build(parts)
 
     return copy
-
-
-_shared_patcher = lru_cache(512)(_patcher)

@@ -1,5 +1,6 @@
 """Invalidations held until a block ends."""
 
+import os
 from collections.abc import Iterable
 from contextvars import ContextVar
 
@@ -18,6 +19,7 @@ class Held:
         self._cache: object = cache
         self._names: dict[bytes, None] = {}
         self._written: dict[bytes, None] = {}
+        self._pid = os.getpid()
         self._outer = _innermost.get()
         _innermost.set(self)
 
@@ -42,7 +44,7 @@ class Held:
 
 def held_for(cache: object) -> Held | None:
     held = _innermost.get()
-    while held and held._cache is not cache:
+    while held and (held._cache is not cache or held._pid != os.getpid()):  # A forked child never ends it.
         held = held._outer
     return held
 

@@ -4,20 +4,23 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 from cachetools import LRUCache
 
-from cachelayer.backend import EVERYTHING, Context
+from cachelayer.backend import EVERYTHING, Address, Backend, Context
 from cachelayer.config import Settings
 from cachelayer.core import loads
 from cachelayer.core.calls import Source
 from cachelayer.core.codec import Codec
 from cachelayer.core.flights import Flights
 from cachelayer.core.follower import Follower
+from cachelayer.core.hot_keys import HotKeys
 from cachelayer.core.link import Link
 from cachelayer.core.local import UNLOGGED, LocalTier
 from cachelayer.core.runtime import AsyncioRuntime, BlockingRuntime, Runtime
 from cachelayer.errors import BackendUnavailable
+from cachelayer.urls import find_backend
 
 MAX_FUNCTIONS = 10_000
 
@@ -30,21 +33,12 @@ class Engine:
         self.clock = clock
         self.local = LocalTier(settings.local_entries, settings.local_bytes, clock)
         self.codec = Codec(settings.namespace, settings.pickle_secret)
-        self.backend = settings.backend(
-            Context(
-                settings.address,
-                settings.namespace,
-                settings.timeout,
-                settings.max_staleness,
-                self.local.enabled,
-                settings.local_bytes,
-                clock,
-            )
-        )
+        self.backend = _make_backend(settings, clock)
+        self.hot_keys = HotKeys()
         self.by_key = Source("")
-        self.functions: LRUCache[Hashable, tuple[Source, dict[str, object]]] = LRUCache(MAX_FUNCTIONS)
-        """Each function's source, and what it captured."""
-        self.link = Link(str(settings.address))
+        self.functions: LRUCache[Hashable, tuple[Source, object]] = LRUCache(MAX_FUNCTIONS)
+        """Each function's source, and what tells whether a namesake is the same function."""
+        self.link = Link(str(settings.address), settings.timeout)
         self._begin_process()
         _engines.add(self)
 
@@ -62,7 +56,8 @@ class Engine:
     async def warm_up(self, runtime: Runtime) -> None:
         """Start following the log, so that even the first result can be kept locally."""
         follower = self.follower
-        follower.start()
+        if not follower.start():
+            return
         await runtime.wait(follower.ready, 4 * self.settings.timeout)
         if not follower.ready.is_set:  # No socket timeout covers a name look-up that hangs.
             self.link.failed(
@@ -73,7 +68,7 @@ class Engine:
     async def close(self, runtime: Runtime) -> None:
         """Deliver what is undelivered, and release the thread and the connections. Later use starts anew."""
         try:
-            await self.link.clear_the_way(runtime.store, insist=True)
+            await self.link.replay(runtime.store)
         except BackendUnavailable as error:
             raise BackendUnavailable(f"some invalidations are still undelivered: {error}") from None
         finally:
@@ -94,8 +89,24 @@ class Engine:
     def _after_fork(self) -> None:
         self._stop_follower.detach()  # The feed's socket is still the parent's.
         self.local.reset()
-        self.link = Link(str(self.settings.address), self.link.undelivered)
+        self.link = Link(str(self.settings.address), self.settings.timeout, self.link.undelivered)
         self._begin_process()
+
+
+def _make_backend(settings: Settings, clock: Callable[[], float]) -> Backend:
+    context = Context(
+        settings.address,
+        settings.namespace,
+        settings.timeout,
+        settings.max_staleness,
+        settings.local_entries > 0,
+        settings.local_bytes,
+        clock,
+        tracking=settings.bus == "tracking",
+    )
+    if isinstance(bus := settings.bus, Address):
+        context = replace(context, bus=find_backend(bus.scheme)(replace(context, address=bus)))
+    return settings.backend(context)
 
 
 def _after_fork() -> None:

@@ -16,9 +16,10 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import count
+from math import inf
 from typing import Any
 
-from cachelayer.backend import Slot
+from cachelayer.backend import Slot, reaches
 from cachelayer.core.loads import current_load
 from cachelayer.core.local import Entry
 from cachelayer.core.runtime import Signal
@@ -37,12 +38,14 @@ class Outcome:
     entry: Entry | None = None
     vouched: bool = True
     error: BaseException | None = None
+    stale_at: float = inf
+    """When the first of the local copies that it was built from could no longer be served."""
 
 
 class Flight(Signal):
     """Set when it ends. One that ends without an outcome was abandoned, and a joiner takes over."""
 
-    __slots__ = ("deadline", "loop", "outcome", "retry", "since", "slot", "thread")
+    __slots__ = ("claimed", "deadline", "loop", "outcome", "retry", "since", "slot", "thread")
 
     def __init__(self, slot: Slot, loop: asyncio.AbstractEventLoop | None, timeout: float) -> None:
         self.is_set = False
@@ -51,11 +54,17 @@ class Flight(Signal):
         self.loop = loop
         self.thread = threading.get_ident()
         self.deadline = time.monotonic() + timeout
+        self.claimed = 0
+        """The ticket from before the lease was asked for."""
         self.outcome: Outcome | None = None
         self.since: int | None = None
         """While the loader runs, the position at which it began."""
         self.retry: Signal | None = None
         """While another process holds the lease, the way to make the leader ask again."""
+
+    def is_stalled(self) -> bool:
+        """Whether it belongs to an event loop that nobody is running."""
+        return self.loop is not None and not self.loop.is_running()
 
     def would_deadlock(self, loop: asyncio.AbstractEventLoop | None) -> bool:
         """Whether this flight can't end while the caller waits for it."""
@@ -76,7 +85,7 @@ class Flights:
         """Return the flight for the slot, which is `mine` if the caller is to lead."""
         key = mine.slot.key, mine.slot.variant
         while (flight := self._flights.setdefault(key, mine)) is not mine:
-            if time.monotonic() < flight.deadline and not (flight.loop and flight.loop.is_closed()):
+            if time.monotonic() < flight.deadline and not flight.is_stalled():
                 break
             self._remove(flight)
         return flight
@@ -94,7 +103,7 @@ class Flights:
         invalidated = set(names)
         for flight in self._flights.copy().values():
             if not invalidated.isdisjoint(flight.slot.names):
-                if flight.since is not None and flight.since < position:
+                if flight.since is not None and not reaches(flight.since, position):
                     self._remove(flight)
                 elif retry := flight.retry:
                     retry.set()

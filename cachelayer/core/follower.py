@@ -10,13 +10,24 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from math import inf
+from queue import Empty, SimpleQueue
 
-from cachelayer.backend import EVERYTHING, Backend, Changes, Refused, Released, Subscription
+from cachelayer.backend import (
+    EVERYTHING,
+    Backend,
+    Changes,
+    Deleted,
+    Message,
+    Refused,
+    Released,
+    Subscription,
+    run,
+)
 from cachelayer.core.flights import Flights
 from cachelayer.core.leases import Leases
 from cachelayer.core.link import Link, log
 from cachelayer.core.local import UNLOGGED, UNVOUCHED, LocalTier
-from cachelayer.core.runtime import Signal, run
+from cachelayer.core.runtime import Signal
 from cachelayer.errors import BackendUnavailable, CacheError
 
 _SHORTEST_BEAT, _LONGEST_BEAT = 0.01, 0.4
@@ -34,7 +45,8 @@ class Follower:
         self._store = backend.open(blocking=True)  # Its own, so that it never queues behind callers.
         self._start_lock = threading.Lock()
         self._thread: threading.Thread | None = None
-        self._stopping = threading.Event()
+        self._stopping = False
+        self._nudges: SimpleQueue[None] = SimpleQueue()  # Unlike an Event, safe to use in a finaliser.
         self._feed: Subscription | None = None
         self._subscribe_at = 0.0
         self._heard = self._overdue = 0
@@ -51,22 +63,30 @@ class Follower:
     def hears_messages(self) -> bool:
         return self.inline or self._feed is not None
 
-    def start(self) -> None:
+    def start(self) -> bool:
+        """Return whether its thread runs."""
         with self._start_lock:
-            if not (self._thread or self.inline):
-                self._thread = threading.Thread(target=self._follow, name="cachelayer", daemon=True)
-                self._thread.start()
+            if not (self._thread or self.inline or self._stopping):
+                thread = threading.Thread(target=self._follow, name="cachelayer", daemon=True)
+                try:
+                    thread.start()
+                    self._thread = thread
+                except RuntimeError as error:  # Out of threads. The next caller tries again.
+                    self._link.failed(BackendUnavailable(f"no background thread: {error}"), conclusive=True)
+        return self._thread is not None
 
     def stop(self) -> None:
-        """Takes no lock that callers take, so a finaliser may call it."""
-        if self._thread:
-            self._stopping.set()
-            if feed := self._feed:
-                feed.interrupt()
+        """Takes no lock, so a finaliser may call it."""
+        self._stopping = True
+        self._nudges.put(None)
+        if feed := self._feed:
+            feed.interrupt()
 
     def join(self) -> None:
-        if self._thread:
-            self._thread.join()
+        with self._start_lock:
+            thread = self._thread
+        if thread:
+            thread.join()
 
     def invalidate_here(self, names: Sequence[bytes], position: int) -> None:
         self._local.invalidate(names, position)
@@ -74,7 +94,7 @@ class Follower:
 
     def _follow(self) -> None:
         try:
-            while not self._stopping.is_set():
+            while not self._stopping:
                 began = time.monotonic()
                 try:
                     self._beat()
@@ -96,7 +116,7 @@ class Follower:
     def _beat(self) -> None:
         self._subscribe()
         try:
-            run(self._link.clear_the_way(self._store, insist=True))
+            run(self._link.replay(self._store))
         except Refused as error:
             self._link.failed(error)
         if self._catch_up():
@@ -141,9 +161,10 @@ class Follower:
 
     def _listen(self, until: float) -> None:
         """Apply messages until it is time for a heartbeat, or a message calls for one."""
-        while (left := until - time.monotonic()) > 0 and not self._stopping.is_set():
+        while (left := until - time.monotonic()) > 0 and not self._stopping:
             if self._feed is None:
-                self._stopping.wait(left)
+                with suppress(Empty):
+                    self._nudges.get(timeout=left)
                 continue
             try:
                 message = self._feed.receive(left)
@@ -153,10 +174,13 @@ class Follower:
             if message and self._receive(message):
                 return
 
-    def _receive(self, message: Changes | Released) -> bool:
+    def _receive(self, message: Message) -> bool:
         """Apply a message, and return whether a heartbeat must follow."""
         if isinstance(message, Released):
             self._flights.retry(message.key)
+            return False
+        if isinstance(message, Deleted):
+            self._local.invalidate(message.names, UNLOGGED)
             return False
         self._heard = message.position
         applied = self._local.position

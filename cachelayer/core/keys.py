@@ -88,7 +88,7 @@ def _dataclass_freezer(cls: type, kind: Kind) -> Freezer:
     """Keys on all the state, not just the fields: `__post_init__` may have kept more."""
     names = [field.name for field in dataclasses.fields(cls)]
     label, count = f"{kind.name}({','.join(names)})", len(names)
-    accounted_for = {*names, *lazy_attributes(cls)}
+    accounted_for = {*names, "__orig_class__", *lazy_attributes(cls)}
     get_fields = attrgetter(*names) if count > 1 else lambda value: [getattr(value, n) for n in names]
 
     def freeze_dataclass(value: Any) -> Hashable:

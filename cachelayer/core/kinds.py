@@ -32,6 +32,8 @@ class Kind:
     """Changes when stored instances no longer fit the class."""
     labels: tuple[str, ...] = ()
     """What the parts are called in an error's path. An empty label marks a dict of attributes."""
+    hidden_bytes: int = 0
+    """What an instance holds beside its parts."""
 
 
 class Unsupported(Exception):
@@ -70,22 +72,29 @@ def kind_named(name: str) -> Kind | None:
     return kind_of(cls) if cls else None
 
 
-def _derive(cls: type) -> Kind | None:
+def _derive(cls: Any) -> Kind | None:
     if issubclass(cls, Flag):
-        members = (f"{name}_{member.value}" for name, member in cls.__members__.items())
         return Kind(
-            class_name(cls), lambda v: [v.value], lambda p: cls(p[0]), scalar=True, shape=_shape(members)
+            class_name(cls), lambda v: [v.value], lambda p: cls(p[0]), scalar=True, shape=_members(cls)
         )
     if issubclass(cls, Enum):
-        return Kind(class_name(cls), lambda v: [v._name_], lambda p: cls[p[0]], scalar=True)
+        return Kind(
+            class_name(cls), lambda v: [v._name_], lambda p: cls[p[0]], scalar=True, shape=_members(cls)
+        )
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return _named_tuple(cls)
     pydantic = sys.modules.get("pydantic.main")
     if pydantic and issubclass(cls, pydantic.BaseModel):
         return _model(cls, pydantic.BaseModel)
+    if cls.__module__ == "pydantic.networks" and cls.__name__.endswith(("Url", "Dsn")):
+        return Kind(class_name(cls), lambda v: [str(v)], lambda p: cls(p[0]), scalar=True)
     if dataclasses.is_dataclass(cls):
         return _dataclass(cls)
     return None
+
+
+def _members(cls: type[Enum]) -> str:
+    return _shape(f"{name} {member.value!r}" for name, member in cls.__members__.items())
 
 
 def _shape(fields: Iterable[str]) -> str:
@@ -121,7 +130,9 @@ def _dataclass(cls: Any) -> Kind | None:
             parts = [slot.__get__(value) for slot in slots]
         except AttributeError as error:
             raise Unsupported(f"has an unset field: {error}") from None
-        return [*parts, value.__dict__] if has_dict else parts
+        if has_dict:  # Box[int](1) leaves a note of its type argument, which is no part of its value.
+            parts.append({name: part for name, part in value.__dict__.items() if name != "__orig_class__"})
+        return parts
 
     def build(parts: list[Any]) -> Any:
         value = new(cls)
@@ -135,7 +146,7 @@ def _dataclass(cls: Any) -> Kind | None:
     labels = [f".{slot.__name__}" for slot in slots]
     return Kind(
         class_name(cls),
-        split if slots or not has_dict else lambda value: [value.__dict__],
+        split if slots or not has_dict or hasattr(cls, "__parameters__") else lambda value: [value.__dict__],
         build,
         immutable=cls.__dataclass_params__.frozen and not lazy_attributes(cls),
         shape=_shape(f"{field.name} {field.type}" for field in dataclasses.fields(cls)),
@@ -170,4 +181,11 @@ def _model(cls: Any, base: type) -> Kind:
 
     fields = [f"{name} {field.annotation}" for name, field in cls.model_fields.items()]
     shape = _shape([*fields, *cls.__private_attributes__])
-    return Kind(class_name(cls), split, build, shape=shape, labels=("", ".model_fields_set", "", ""))
+    return Kind(
+        class_name(cls),
+        split,
+        build,
+        shape=shape,
+        labels=("", ".model_fields_set", "", ""),
+        hidden_bytes=sys.getsizeof(set(fields)),
+    )

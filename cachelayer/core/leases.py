@@ -2,10 +2,10 @@
 
 import os
 import time
+from collections.abc import Callable
 from itertools import count
 
-from cachelayer.backend import Slot, Store
-from cachelayer.core.runtime import run
+from cachelayer.backend import Slot, Store, run
 
 LEASE_SECONDS = 2.5
 _RENEW_AFTER = 0.4
@@ -17,7 +17,7 @@ class Leases:
         self.process = os.urandom(8).hex().encode()
         self._inline_store = inline_store
         self._numbers = count()
-        self._held: dict[bytes, tuple[Slot, float, float]] = {}
+        self._held: dict[bytes, tuple[Slot, float, float, Callable[[], bool]]] = {}
 
     def new_owner(self) -> bytes:
         return b"%b.%d" % (self.process, next(self._numbers))
@@ -25,10 +25,10 @@ class Leases:
     def first_term(self, timeout: float) -> float:
         return timeout if self._inline_store or timeout < LEASE_SECONDS else LEASE_SECONDS
 
-    def keep(self, owner: bytes, slot: Slot, timeout: float) -> None:
-        """Renew a lease until `forget`, or for `timeout` at most."""
+    def keep(self, owner: bytes, slot: Slot, timeout: float, is_stalled: Callable[[], bool]) -> None:
+        """Renew a lease until `forget`, for `timeout` at most, and only while its load can go on."""
         now = time.monotonic()
-        self._held[owner] = slot, now + _RENEW_AFTER, now + timeout
+        self._held[owner] = slot, now + _RENEW_AFTER, now + timeout, is_stalled
 
     def forget(self, owner: bytes) -> None:
         self._held.pop(owner, None)
@@ -39,15 +39,15 @@ class Leases:
             self.forget(owner)
             run(self._inline_store.renew([(slot, owner, 0)]))
         else:
-            self._held[owner] = slot, 0, 0
+            self._held[owner] = slot, 0, 0, bool
 
     def renew(self, store: Store) -> None:
         now = time.monotonic()
         due = []
-        for owner, (slot, renew_from, deadline) in self._held.copy().items():
+        for owner, (slot, renew_from, deadline, is_stalled) in self._held.copy().items():
             if now >= deadline:
                 self.forget(owner)
-            if now >= renew_from:
+            if now >= renew_from and not is_stalled():
                 due.append((slot, owner, max(0, min(LEASE_SECONDS, deadline - now))))
         if due:
             run(store.renew(due))

@@ -4,15 +4,15 @@ import logging
 import threading
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import count
 
-from cachelayer.backend import EVERYTHING, Refused, Store
+from cachelayer.backend import EVERYTHING, FENCE, PartlyDelivered, Refused, Store
+from cachelayer.core.runtime import Runtime
 from cachelayer.errors import BackendUnavailable, CacheError, ConfigError
 
 log = logging.getLogger("cachelayer")
 
-FENCE = b"w:"
-"""Starts the name whose invalidation stops a write that was sent, but never answered."""
 BATCH = 1000
 MAX_UNDELIVERED = 10_000
 _FAILURES_TO_GO_DOWN = 3
@@ -22,9 +22,9 @@ _LOG_EVERY = 60.0
 class Link:
     """A few failures take the link down, and then callers stop trying. Only a heartbeat brings it up."""
 
-    def __init__(self, server: str, undelivered: Iterable[bytes] = ()) -> None:
-        self._server = server
-        self._lock = threading.Lock()
+    def __init__(self, server: str, timeout: float, undelivered: Iterable[bytes] = ()) -> None:
+        self._server, self._timeout = server, timeout
+        self._lock, self._replaying = threading.Lock(), threading.Lock()
         self._numbers = count()
         self._failures = 0
         self._logged: dict[str, float] = {}
@@ -32,17 +32,33 @@ class Link:
         self.undelivered = dict.fromkeys(undelivered, -1)
         self.errors = 0
 
-    async def clear_the_way(self, store: Store, insist: bool = False) -> None:
-        """Call before any operation, if `down` or `undelivered`. Raises if the server mustn't be used."""
-        if (down := self.down) and not insist:
+    def check_up(self) -> None:
+        if down := self.down:
             raise ConfigError(*down.args) if isinstance(down, ConfigError) else _StillDown(*down.args)
+
+    async def clear_the_way(self, runtime: Runtime) -> None:
+        """Call before any operation, if `down` or `undelivered`. Raises if the server mustn't be used."""
+        self.check_up()
+        give_up = time.monotonic() + self._timeout
+        while self.undelivered:
+            if self._replaying.acquire(blocking=False):
+                try:
+                    return await self.replay(runtime.store)
+                finally:
+                    self._replaying.release()
+            if time.monotonic() > give_up:
+                raise _StillDown(f"{self._server}: earlier invalidations are still being replayed")
+            await runtime.sleep(0.002)
+
+    async def replay(self, store: Store) -> None:
         while self.undelivered:
             with self._lock:
                 batch = sorted(self.undelivered.items(), key=lambda item: not item[0].startswith(FENCE))[
                     :BATCH
                 ]
             if batch:
-                await store.invalidate([name for name, _ in batch], False)
+                with suppress(PartlyDelivered):
+                    await store.invalidate([name for name, _ in batch], False)
             with self._lock:
                 for name, number in batch:
                     if self.undelivered.get(name) == number:  # Not if it was added again meanwhile.
@@ -62,11 +78,11 @@ class Link:
             return
         self.errors += 1
         if isinstance(error, Refused) and not conclusive:
-            self.warn("%s refused an operation: %s", error)
+            self.warn("an operation on %s failed: %s", error)
             return
         self._failures += 1
         if conclusive or self._failures >= _FAILURES_TO_GO_DOWN:
-            if not self.down:
+            if not (self.down or isinstance(error, ConfigError)):
                 log.warning("going on without the shared tier: %s", error)
             self.down = type(error)(*error.args)  # Without the traceback, which holds callers' frames.
 

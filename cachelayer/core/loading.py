@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from cachelayer.backend import Granted, Slot, Write
+from cachelayer.backend import Granted, Raised, Slot, Write
 from cachelayer.core.calls import Call, Policy
 from cachelayer.core.engine import Engine
 from cachelayer.core.flights import Flight, Outcome, next_ticket
@@ -12,7 +12,7 @@ from cachelayer.core.invalidation import keep_unvouched, overwrite
 from cachelayer.core.loads import Load, current, current_load, inherit, running
 from cachelayer.core.local import UNVOUCHED
 from cachelayer.core.names import MAX_TAGS
-from cachelayer.core.runtime import Raised, Runtime
+from cachelayer.core.runtime import Runtime
 from cachelayer.errors import BackendUnavailable, UncacheableValue
 
 
@@ -29,17 +29,17 @@ async def load(
     """Load for a flight: under a lease, or without one if the server is out of reach."""
     local, leases = engine.local, engine.follower.leases
     since = lease.since if lease else None
-    began, mark = next_ticket(), local.mark
+    began, mark = flight.claimed if lease else next_ticket(), local.mark
     flight.retry, flight.since, flight.deadline = None, since or 0, time.monotonic() + policy.load_timeout
     if lease:
-        leases.keep(owner, call, policy.load_timeout)
+        leases.keep(owner, call, policy.load_timeout, flight.is_stalled)
     outcome, ttl = await _produce(engine, runtime, call, policy, loader, since, flight)
     outcome.checked = began
     if lease:
         leases.forget(owner)
         checked, fill_mark, sent = next_ticket(), local.mark, engine.clock()
         try:
-            await engine.link.clear_the_way(runtime.store)
+            await engine.link.clear_the_way(runtime)
             if outcome.error and not isinstance(outcome.error, UncacheableValue):
                 await runtime.store.renew([(call, owner, 0)])
                 position: int | None = since
@@ -67,8 +67,7 @@ async def load(
     checked = next_ticket()
     if not local.invalidated_since(mark, outcome.names):
         outcome.checked = checked
-        if ttl:
-            outcome.entry = keep_unvouched(engine, call, outcome, ttl, mark)
+        outcome.entry = keep_unvouched(engine, call, outcome, ttl, mark)
     return outcome
 
 
@@ -80,7 +79,7 @@ async def reload(
     if not engine.follower.ready.is_set:
         await engine.warm_up(runtime)
     try:
-        await engine.link.clear_the_way(runtime.store)
+        await engine.link.clear_the_way(runtime)
         since = await runtime.store.position()
     except BackendUnavailable as error:
         engine.link.failed(error)
@@ -133,6 +132,9 @@ async def _produce(
             current.reset(token)
         except ValueError:  # Its loop was closed under it, and the collector is ending it.
             pass
+    outcome.stale_at = this.stale_at
+    if this.parent:
+        this.parent.stale_at = min(this.parent.stale_at, this.stale_at)
     if this.inherited:
         outcome.names += tuple(this.inherited.difference(call.names, [UNVOUCHED]))
         if len(outcome.names) > MAX_TAGS + 3:
@@ -146,5 +148,8 @@ async def _produce(
 def _write(engine: Engine, call: Call, outcome: Outcome, ttl: float, since: int | None) -> Write:
     fits = ttl and len(outcome.payload) <= engine.backend.max_value_bytes
     return Write(
-        Slot(call.key, call.variant, outcome.names), bytes(outcome.payload) if fits else None, ttl, since
+        Slot(call.key, call.variant, outcome.names, call.shards),
+        bytes(outcome.payload) if fits else None,
+        ttl,
+        since,
     )

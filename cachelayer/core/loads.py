@@ -2,6 +2,7 @@
 
 from contextvars import ContextVar
 from dataclasses import dataclass
+from math import inf
 
 from cachelayer.core.names import tag_names
 
@@ -17,6 +18,7 @@ class Load:
     flight: object
     tainted: bool = False
     """It used a value that the server never vouched for."""
+    stale_at: float = inf
 
 
 current: ContextVar[Load | None] = ContextVar("cachelayer_load", default=None)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from cachelayer.backend import EVERYTHING
+from cachelayer.backend import EVERYTHING, reaches
 from cachelayer.core.calls import Call, Source
 from cachelayer.core.copying import Copier, frozen_size, snapshot
 from cachelayer.core.eviction import Segments
@@ -75,7 +75,7 @@ class LocalTier:
         load = current_load() if running else None
         strict = load is not None and load.since is not None
         # What a load builds on a copy is kept for a whole TTL, so the copy can't be even a moment behind.
-        if strict and (load.tier is not self or (self.position or 0) < load.since):  # type: ignore[union-attr,operator]
+        if strict and (load.tier is not self or not reaches(self.position or 0, load.since)):  # type: ignore[union-attr,arg-type]
             return None
         now = self.clock()
         trusted = now < self.trusted_until
@@ -85,6 +85,8 @@ class LocalTier:
         entry.hits += 1
         if load:
             load.inherited.update(entry.names[1:])
+            if not strict:
+                load.stale_at = min(load.stale_at, self.trusted_until if entry.until > 0 else -entry.until)
         return entry
 
     def admit(
@@ -130,7 +132,7 @@ class LocalTier:
                 self._recent.append((name, position))
                 self.mark += 1
                 for entry in self._covered_by(name):
-                    if entry.position < position:
+                    if not reaches(entry.position, position):
                         self._remove(entry)
 
     def invalidated_since(self, mark: int, names: Collection[bytes]) -> bool:
@@ -141,7 +143,14 @@ class LocalTier:
         count = self.mark - mark
         if not 0 <= count <= _RECENT_NAMES:
             return True
-        return any(at > position and name in names for name, at in islice(reversed(self._recent), count))
+        return any(
+            name in names and not reaches(position, at) for name, at in islice(reversed(self._recent), count)
+        )
+
+    def expiry(self, source: Source, key: bytes) -> float:
+        """When the last copy under a key expires, or 0."""
+        with self._lock:
+            return max((abs(e.until) for e in self._covered_by(key) if e.source is source), default=0)
 
     def _covered_by(self, name: bytes) -> list[Entry]:
         if name == EVERYTHING:

@@ -29,6 +29,10 @@ def function_name(name: str) -> bytes:
     return _name(b"f", name)
 
 
+def counter_name(name: str) -> bytes:
+    return _name(b"n", name)
+
+
 def call_name(function: bytes, frozen_arguments: Hashable) -> bytes:
     return b"c%b:%b" % (function[1:], digest(frozen_arguments))
 

@@ -14,6 +14,7 @@ from cachelayer.core.calls import Call, Policy
 from cachelayer.core.codec import OtherRelease, Unreadable
 from cachelayer.core.engine import Engine
 from cachelayer.core.flights import Flight, Outcome, next_ticket
+from cachelayer.core.hot_keys import SAMPLE_EVERY
 from cachelayer.core.loading import load, load_alone
 from cachelayer.core.loads import inherit, running
 from cachelayer.core.runtime import Runtime, Signal
@@ -40,10 +41,12 @@ async def read(
             outcome = await look_up(engine, runtime, call) or await load_alone(runtime, call, loader)
             break
         give_up = give_up or mine.deadline
-        while not flight.is_set and (left := min(give_up, flight.deadline) - time.monotonic()) > 0:
-            await runtime.wait(flight, left)
-        if not flight.is_set:
-            raise _timeout(call, policy)
+        while not (flight.is_set or flight.is_stalled()):
+            if (left := min(give_up, flight.deadline) - time.monotonic()) <= 0:
+                raise _timeout(call, policy)
+            await runtime.wait(
+                flight, left if flight.loop in (None, loop) else min(left, _POLL_WITH_MESSAGES)
+            )
         if flight.outcome and arrived < flight.outcome.checked:
             call.source.coalesced += 1
             outcome = _own_copy(engine, call, flight.outcome)
@@ -106,7 +109,8 @@ async def _claim_and_load(
             call.source.missed_last = True
             outcome = await load(engine, runtime, flight, slot, policy, loader, owner, answer)
     except BaseException:
-        leases.abandon(owner, slot)
+        if reachable and not engine.link.down:
+            leases.abandon(owner, slot)
         raise
     engine.flights.end(flight, outcome)
     return outcome
@@ -125,18 +129,19 @@ async def _claim(
         ticket, mark, sent, began = next_ticket(), engine.local.mark, engine.clock(), time.monotonic()
         try:
             if link.down or link.undelivered:
-                await link.clear_the_way(store)
+                await link.clear_the_way(runtime)
             answer = await store.claim(slot, owner, engine.follower.leases.first_term(timeout), timeout, look)
         except BackendUnavailable as error:
             link.failed(error)
             return slot, None
         if isinstance(answer, Granted):
+            flight.claimed = ticket
             return slot, answer
         if isinstance(answer, Busy):
             look = waited = True
             flight.deadline = min(give_up, began + answer.timeout_left)
             poll = _POLL_WITH_MESSAGES if engine.follower.hears_messages else _POLL_WITHOUT
-            await runtime.wait(retry, min(answer.lease_left, poll, flight.deadline - began))
+            await runtime.wait(retry, min(answer.ask_again_in, poll, flight.deadline - began))
             if time.monotonic() >= flight.deadline - _SERVER_CLOCK_STEP:
                 return slot, Outcome(None, call.names, next_ticket(), error=_timeout(call, policy))
             continue
@@ -168,7 +173,7 @@ async def look_up_many(engine: Engine, runtime: Runtime, calls: list[Call]) -> l
         await engine.warm_up(runtime)
     ticket, mark, sent = next_ticket(), engine.local.mark, engine.clock()
     try:
-        await engine.link.clear_the_way(runtime.store)
+        await engine.link.clear_the_way(runtime)
         answers = await runtime.store.read_many(calls)
     except BackendUnavailable as error:
         engine.link.failed(error)
@@ -187,7 +192,7 @@ async def _fetch(engine: Engine, runtime: Runtime, call: Call) -> Outcome | None
         await engine.warm_up(runtime)
     ticket, mark, sent, link = next_ticket(), engine.local.mark, engine.clock(), engine.link
     if link.down or link.undelivered:
-        await link.clear_the_way(runtime.store)
+        await link.clear_the_way(runtime)
     found = await runtime.store.read(call)
     return _accept(engine, call, found, ticket, mark, sent) if found else None
 
@@ -203,6 +208,8 @@ def _accept(
         source.coalesced += 1
     else:
         source.shared_hits += 1
+        if source.shared_hits % SAMPLE_EVERY == 0:
+            engine.hot_keys.sample(call.key)
     if engine.local.enabled:
         entry = engine.local.admit(call, value, len(payload), found.names, sent + found.ttl, mark)
     return Outcome(value, found.names, ticket, payload, entry)

@@ -13,7 +13,7 @@ from contextlib import suppress
 from inspect import isawaitable
 from typing import Any, TypeVar
 
-from cachelayer.backend import Store
+from cachelayer.backend import Raised, Store
 
 T = TypeVar("T")
 
@@ -33,23 +33,6 @@ class Signal:
         if self.wakers:
             for wake in self.wakers.copy():
                 wake()
-
-
-class Raised(BaseException):
-    """Carries a loader's StopIteration out of a coroutine, which would make it a RuntimeError."""
-
-
-def run(flow: Coroutine[Any, Any, T]) -> T:
-    """Run a flow that uses the blocking runtime."""
-    try:
-        flow.send(None)
-    except StopIteration as end:
-        return end.value  # type: ignore[no-any-return]
-    except Raised as box:
-        error: BaseException = box.args[0]
-    else:
-        error = RuntimeError("a blocking store suspended")
-    raise error
 
 
 class Runtime(ABC):

@@ -99,6 +99,8 @@ def add_standard_kinds() -> None:
         type(pathlib.Path()),
         ipaddress.IPv4Address,
         ipaddress.IPv6Address,
+        ipaddress.IPv4Interface,
+        ipaddress.IPv6Interface,
         ipaddress.IPv4Network,
         ipaddress.IPv6Network,
     ):

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from cachelayer.core.calls import Source
 from cachelayer.core.engine import Engine
+from cachelayer.core.local import Entry
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Stats:
     local_bytes: int
     functions: Mapping[str, "Stats"] = field(default_factory=dict, repr=False)
     """The same figures for each cached function, by name."""
+    hot_keys: tuple[tuple[str, int], ...] = field(default=(), repr=False)
+    """For a whole cache, the ten most read keys, each with an estimate of its recent reads."""
 
 
 def collect(engine: Engine) -> Stats:
@@ -31,21 +34,24 @@ def collect(engine: Engine) -> Stats:
     for source in sources:
         by_name[source.name].append(source)
     functions = {name: sum_up(group) for name, group in by_name.items()}
-    return sum_up([engine.by_key, *sources], engine.link.errors, functions)
+    sources.append(engine.by_key)
+    total, hot_keys = sum_up(sources), engine.hot_keys.hottest(_entries(sources))
+    return replace(total, errors=total.errors + engine.link.errors, functions=functions, hot_keys=hot_keys)
 
 
-def sum_up(
-    sources: list[Source], server_errors: int = 0, functions: Mapping[str, Stats] | None = None
-) -> Stats:
-    entries = [entry for source in sources for entry in list(source.table.values())]
+def _entries(sources: list[Source]) -> list[Entry]:
+    return [entry for source in sources for entry in list(source.table.values())]
+
+
+def sum_up(sources: list[Source]) -> Stats:
+    entries = _entries(sources)
     return Stats(
         local_hits=sum(source.retired_hits for source in sources) + sum(entry.hits for entry in entries),
         shared_hits=sum(source.shared_hits for source in sources),
         loads=sum(source.loads for source in sources),
         coalesced=sum(source.coalesced for source in sources),
         stale_served=0,
-        errors=server_errors + sum(source.errors for source in sources),
+        errors=sum(source.errors for source in sources),
         local_entries=len(entries),
         local_bytes=sum(entry.size for entry in entries),
-        functions=functions or {},
     )

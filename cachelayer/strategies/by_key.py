@@ -26,7 +26,7 @@ def local_key(key: object) -> Hashable:
 
 def _call(engine: Engine, frozen: Hashable, tags: Iterable[bytes] = ()) -> Call:
     name = key_name(frozen)
-    return Call(name, b"", (name, EVERYTHING, *tags), engine.by_key, frozen)
+    return Call(name, b"", (name, EVERYTHING, *tags), 1, engine.by_key, frozen)
 
 
 def _tag_names(tags: Iterable[str]) -> list[bytes]:
@@ -51,8 +51,13 @@ async def get(engine: Engine, runtime: Runtime, frozen: Hashable, default: Any) 
 async def get_many(engine: Engine, runtime: Runtime, keys: Iterable[Any]) -> dict[Any, Any]:
     keys = list(_listed(keys))
     values, missing = {}, []
+    asked: dict[Any, Hashable] = {}
     for index, key in enumerate(keys):
         frozen = local_key(key)
+        if not isinstance(key, Hashable) or asked.setdefault(key, frozen) != frozen:
+            raise UncacheableArgument(
+                "get_many's keys must be fit for one dict: not a list, nor both 1 and True"
+            )
         if entry := engine.local.hit(engine.by_key, frozen):
             values[index] = entry.take()
         else:

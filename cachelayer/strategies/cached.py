@@ -4,9 +4,9 @@ import functools
 import inspect
 from collections.abc import Callable, Coroutine, Hashable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
-from cachelayer.backend import EVERYTHING
+from cachelayer.backend import EVERYTHING, run
 from cachelayer.core.calls import Call, Policy, Source
 from cachelayer.core.engine import Engine
 from cachelayer.core.invalidation import invalidate
@@ -14,13 +14,14 @@ from cachelayer.core.keys import digest, freeze
 from cachelayer.core.loading import reload
 from cachelayer.core.names import call_name, check_tags, function_name, tag_name
 from cachelayer.core.reading import read
-from cachelayer.core.runtime import Runtime, run
+from cachelayer.core.runtime import Runtime
 from cachelayer.core.stats import Stats, sum_up
 from cachelayer.errors import ConfigError
-from cachelayer.strategies.identity import fingerprint_of, identify
+from cachelayer.strategies.identity import Identity, fingerprint_of, identify
 from cachelayer.strategies.keying import Key, Keying
 from cachelayer.strategies.methods import Method
 from cachelayer.strategies.parameters import Arguments, Parameters
+from cachelayer.strategies.stacked import is_stacked, stacked_look_up, wrap_stacked
 from cachelayer.strategies.tagging import Tags, make_tagger
 from cachelayer.strategies.wrapper import compile_wrapper
 
@@ -58,30 +59,37 @@ class CachedFunction:
         name: str | None,
         version: object,
         copy: bool,
+        shards: int,
     ) -> None:
         _check_cacheable(function)
         if not isinstance(version, int | str | None):
             raise ConfigError("version must be a whole number or a string")
         identity = identify(function, name)
         tags = tags if callable(tags) else check_tags(tags)
-        self._engine, self._function = engine, function
+        self._engine, self._function, self._shards = engine, function, shards
         self._is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self._parameters = Parameters(function, identity.name)
         self._keying = keying = Keying(self._parameters, ignore, key)
         self._tagger = make_tagger(keying, tags) if tags else None
         self._policy = replace(policy, borrows=bool(keying.ignored or key))
         self._name = function_name(identity.name)
-        # Entries made under other tags or another key can't be trusted to mean the same.
-        options = version, keying.ignored, fingerprint_of(key), fingerprint_of(tags)
-        self._variant = digest((identity.fingerprint, freeze(options)), 6)
+        self._look_up = stacked_look_up(function, keying) if is_stacked(function) else keying.look_up
+        self._has_facet = is_stacked(function) or keying.unkeyed_owner is not None
+        # Entries made under other options can't be trusted to mean the same.
+        options = version, keying.ignored, *map(fingerprint_of, (key, tags, policy.when))
+        self._variant = digest((*identity.fingerprint, freeze(options)), 6)
         with engine.lock:
-            fresh = Source(identity.name, copy), identity.captured
-            self._source, captured = engine.functions.setdefault((self._name, self._variant, copy), fresh)
-        identity.check_same(captured)
+            fresh = Source(identity.name, copy), identity
+            self._source, earlier = engine.functions.setdefault((self._name, self._variant, copy), fresh)
+        identity.check_same(cast(Identity, earlier))
 
     def decorate(self) -> Any:
         miss = self._miss_async if self._is_async else self._miss
-        wrapper = compile_wrapper(self._keying, self._engine.local, self._source, miss, self._is_async)
+        parts = self._engine.local, self._source, miss, self._is_async
+        if is_stacked(self._function):
+            wrapper = wrap_stacked(self._function, self._look_up, *parts)
+        else:
+            wrapper = compile_wrapper(self._keying, *parts)
         functools.update_wrapper(wrapper, self._function)
         vars(wrapper).update(self._extras())
         return Method.of(wrapper, self._extras) if self._parameters.names[:1] == ["self"] else wrapper
@@ -91,16 +99,21 @@ class CachedFunction:
         engine, keying = self._engine, self._keying
 
         async def invalidate_call(runtime: Runtime, /, *args: Any, **kwargs: Any) -> bool:
-            arguments = keying.bind(instance, args, kwargs)
-            return await invalidate(engine, runtime, [call_name(self._name, keying.local_key(arguments))])
+            spellings, wait = [kwargs], False
+            if "wait" in kwargs and "wait" not in self._parameters.names:
+                # With **kwargs it could also be one of the call's own arguments.
+                spellings = [dict(kwargs)] * any(p.kind is p.VAR_KEYWORD for p in keying.keyed) + [kwargs]
+                wait = kwargs.pop("wait")
+            keys = [keying.local_key(keying.bind(instance, args, keywords)) for keywords in spellings]
+            return await invalidate(engine, runtime, [call_name(self._name, key) for key in keys], wait)
 
         async def invalidate_all(runtime: Runtime, /, *, wait: bool = False) -> bool:
             return await invalidate(engine, runtime, [self._name], wait)
 
         async def refresh(runtime: Runtime, /, *args: Any, **kwargs: Any) -> Any:
-            arguments = self._parameters.bind(instance + args, kwargs)
-            call = self._call(keying.local_key(arguments), arguments)
-            return await reload(engine, runtime, call, self._policy, self._loader(arguments))
+            key, arguments = self._look_up(instance + args, kwargs)
+            loader = functools.partial(self._function, *instance, *args, **kwargs)
+            return await reload(engine, runtime, self._call(key, arguments), self._policy, loader)
 
         def explain(*args: Any, **kwargs: Any) -> Explanation:
             return self._explain(keying.bind(instance, args, kwargs))
@@ -124,22 +137,27 @@ class CachedFunction:
 
         return awaited if self._is_async else blocking
 
-    def _miss(self, key: Hashable, arguments: Arguments) -> Any:
-        engine = self._engine
-        return run(
-            read(engine, engine.blocking, self._call(key, arguments), self._policy, self._loader(arguments))
-        )
+    def _miss(self, key: Hashable, arguments: Arguments, loader: Callable[[], Any] | None = None) -> Any:
+        engine, call = self._engine, self._call(key, arguments)
+        return run(read(engine, engine.blocking, call, self._policy, loader or self._loader(arguments)))
 
-    def _miss_async(self, key: Hashable, arguments: Arguments) -> Coroutine[Any, Any, Any]:
-        engine = self._engine
-        return read(engine, engine.asyncio, self._call(key, arguments), self._policy, self._loader(arguments))
+    def _miss_async(
+        self, key: Hashable, arguments: Arguments, loader: Callable[[], Any] | None = None
+    ) -> Coroutine[Any, Any, Any]:
+        engine, call = self._engine, self._call(key, arguments)
+        return read(engine, engine.asyncio, call, self._policy, loader or self._loader(arguments))
 
-    def _call(self, key: Hashable, arguments: Arguments) -> Call:
+    def _call(self, local_key: Any, arguments: Arguments) -> Call:
+        """A facet, such as the subclass, tells values apart without hiding them from an invalidation."""
+        key, variant = local_key, self._variant
+        if self._has_facet:
+            key, facet = local_key
+            variant = digest((variant, freeze(facet)), 6)
         name = call_name(self._name, key)
         names: tuple[bytes, ...] = (name, EVERYTHING, self._name)
         if self._tagger:
             names = (*names, *map(tag_name, self._tagger(arguments)))
-        return Call(name, self._variant, names, self._source, key)
+        return Call(name, variant, names, self._shards, self._source, local_key)
 
     def _loader(self, arguments: Arguments) -> Callable[[], Any]:
         if self._parameters.all_positional:
@@ -148,12 +166,11 @@ class CachedFunction:
 
     def _explain(self, arguments: Arguments) -> Explanation:
         keying, values = self._keying, self._parameters.by_name(arguments)
-        key = keying.local_key(arguments)
-        entry = self._source.table.get(key)
-        left = abs(entry.until) - self._engine.clock() if entry else 0
+        key = call_name(self._name, keying.local_key(arguments))
+        left = self._engine.local.expiry(self._source, key) - self._engine.clock()
         return Explanation(
             function=self._source.name,
-            key=call_name(self._name, key).decode(),
+            key=key.decode(),
             fingerprint=self._variant.decode(),
             arguments={parameter.name: values[parameter.name] for parameter in keying.keyed},
             ignored=tuple(keying.ignored),

@@ -6,9 +6,10 @@ the code without line numbers, and the constants that a closure captured.
 
 import dis
 import inspect
+import weakref
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
-from types import CodeType, FunctionType
+from dataclasses import dataclass, field
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from cachelayer.core.classes import module_name
@@ -19,58 +20,87 @@ from cachelayer.errors import ConfigError
 _CURE = "Give each a name of its own: cached(..., name='...')."
 
 
-@dataclass(frozen=True)
+@dataclass
 class Identity:
     name: str
-    fingerprint: Hashable
-    captured: dict[str, object]
-    """What the function holds that can't be told apart by content."""
+    fingerprint: list[Hashable] = field(default_factory=list)
+    _objects: dict[str, Callable[[], object]] = field(default_factory=dict)
+    """What it captured that can't be told apart by content, held weakly where possible."""
+    _constants: dict[str, tuple[CellType, object]] = field(default_factory=dict)
 
-    def check_same(self, earlier: dict[str, object]) -> None:
+    def check_same(self, earlier: "Identity") -> None:
         """Refuse a second closure that would read the first one's entries."""
-        for variable, value in self.captured.items():
-            if earlier.get(variable) is not value:
-                raise ConfigError(
-                    f"two functions are called {self.name}, and differ only in the object that "
-                    f"they captured as {variable.split()[1]!r}. {_CURE}"
-                )
+        others = [
+            place for place, get in self._objects.items() if earlier._objects.get(place, bool)() is not get()
+        ]
+        rebound = [
+            place
+            for place, (cell, value) in earlier._constants.items()
+            if cell is not self._constants[place][0] and cell.cell_contents is not value
+        ]
+        if places := others or rebound:
+            raise ConfigError(
+                f"two functions are called {self.name}, and differ only in what "
+                f"they captured as {places[0].split()[1]!r}. {_CURE}"
+            )
+
+    def _add(self, function: Callable[..., Any], seen: list[object]) -> None:
+        """A function that it captured counts as part of its own code."""
+        layers = [layer for layer in layers_of(function) if not any(layer is other for other in seen)]
+        seen += layers
+        for layer in layers:
+            self.fingerprint += [_code(layer.__code__)] if hasattr(layer, "__code__") else []
+            if (
+                getattr(layer, "__globals__", {}).get("__name__", "").startswith("cachelayer.")
+            ):  # Our wrapper.
+                continue
+            for variable, cell, value in _closure(layer):
+                place = f"{len(self._objects)},{len(self._constants)} {variable}"
+                if inspect.isfunction(value):
+                    self.fingerprint.append((variable, value.__qualname__))
+                    self._add(value, seen)
+                elif isinstance(value, type) or is_immutable(value):
+                    self.fingerprint.append((variable, freeze(value)))
+                    self._constants[place] = cell, value
+                elif not any(value is other for other in seen):
+                    self._objects[place] = _reference(value)
 
 
 def identify(function: Callable[..., Any], name: str | None) -> Identity:
-    if name is not None and not (isinstance(name, str) and name):
-        raise ConfigError("name must be a string that isn't empty")
-    layers = list(_layers(function))
-    codes = [_code(layer.__code__) for layer in layers if hasattr(layer, "__code__")]
     if name is not None:
-        return Identity(name, tuple(codes), {})
+        if not (isinstance(name, str) and name):
+            raise ConfigError("name must be a string that isn't empty")
+        return Identity(name, [_code(f.__code__) for f in layers_of(function) if hasattr(f, "__code__")])
     if not hasattr(function, "__qualname__"):
         raise ConfigError(f"a {type(function).__name__} object has no name. {_CURE}")
-    name = f"{module_name(function.__module__ or 'builtins')}.{function.__qualname__}"
-    constants, captured = [], {}
-    for depth, layer in enumerate(layers):
+    identity = Identity(f"{module_name(function.__module__ or 'builtins')}.{function.__qualname__}")
+    for layer in layers_of(function):
         if inspect.ismethod(layer) or (inspect.isbuiltin(layer) and not inspect.ismodule(layer.__self__)):
             try:
-                constants.append(freeze(layer.__self__))
+                identity.fingerprint.append(freeze(layer.__self__))
             except UNKEYABLE:
-                raise ConfigError(f"{name} is bound to an object without __cache_key__. {_CURE}") from None
-        for variable, value in _closure(layer):
-            if any(value is other for other in layers):
-                continue
-            if isinstance(value, type) or is_immutable(value):
-                constants.append((variable, freeze(value)))
-            else:
-                captured[f"{depth} {variable}"] = value
-    return Identity(name, (*codes, *constants), captured)
+                raise ConfigError(
+                    f"{identity.name} is bound to an object without __cache_key__. {_CURE}"
+                ) from None
+    identity._add(function, [])
+    return identity
+
+
+def _reference(value: object) -> Callable[[], object]:
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
 
 
 def fingerprint_of(option: object) -> object:
-    """What can be compared of a `key` or `tags` option."""
+    """What can be compared of the option `key`, `tags` or `when`."""
     if isinstance(option, FunctionType):
         return _code(option.__code__)
     return None if callable(option) else option
 
 
-def _layers(function: Any) -> Iterator[Any]:
+def layers_of(function: Any) -> Iterator[Any]:
     """The function, and those that it wraps."""
     inspect.unwrap(function)  # Raises on a cycle.
     while function is not None:
@@ -94,7 +124,7 @@ def _constant(value: Any) -> Hashable:
         return ("other", repr(value))
 
 
-def _closure(function: Any) -> Iterator[tuple[str, object]]:
+def _closure(function: Any) -> Iterator[tuple[str, CellType, object]]:
     """A variable that is unset, or that the function assigns, has no fixed value: its cell stands for it."""
     if not getattr(function, "__closure__", None):
         return
@@ -102,6 +132,6 @@ def _closure(function: Any) -> Iterator[tuple[str, object]]:
     for variable, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True):
         if variable not in (function.__name__, "__class__"):
             try:
-                yield variable, cell if variable in assigned else cell.cell_contents
+                yield variable, cell, cell if variable in assigned else cell.cell_contents
             except ValueError:
-                yield variable, cell
+                yield variable, cell, cell

@@ -38,6 +38,14 @@ class Keying:
             name for name in parameters.names if name in self.declared_ignored or name not in used
         ]
         self.keyed = [parameter for parameter in parameters.all if parameter.name not in self.ignored]
+        owner = parameters.names[0] if parameters.names[:1] in (["self"], ["cls"]) else None
+        if owner and owner not in used and owner not in self.declared_ignored:
+            raise ConfigError(
+                f"key= leaves out {owner!r} of {parameters.function_name}: "
+                f"use it there, or add ignore=[{owner!r}] if the result doesn't depend on it"
+            )
+        self.unkeyed_owner = owner if key or owner in self.ignored else None
+        """Each subclass still keeps values of its own."""
 
     def local_key(self, arguments: Arguments) -> Hashable:
         """The frozen arguments. The compiled wrapper computes the same, faster."""
@@ -47,6 +55,15 @@ class Keying:
         values = self.parameters.by_name(arguments)
         frozen = tuple(self._freeze(parameter, values[parameter.name]) for parameter in self.keyed)
         return frozen[0] if len(frozen) == 1 else frozen
+
+    def look_up(self, args: Arguments, kwargs: dict[str, Any]) -> tuple[Hashable, Arguments]:
+        """What the compiled wrapper passes on after a miss."""
+        arguments = self.parameters.bind(args, kwargs)
+        key = self.local_key(arguments)
+        if self.unkeyed_owner:
+            owner: Any = arguments[0] if self.unkeyed_owner == "cls" else type(arguments[0])
+            key = key, owner
+        return key, arguments
 
     def _freeze(self, parameter: Parameter, value: Any) -> Hashable:
         if value is parameter.default and has_unkeyable_default(parameter):
@@ -75,9 +92,15 @@ class Keying:
                     example = ", ".join(f"{p.name}=..." for p in self.keyed)
                     raise TypeError(f"{name} ignores {parameter.name!r}, so use keywords: ({example})")
         given = parameters.signature.bind_partial(*positional, **kwargs)
+        for p in self.keyed:
+            # A default such as FastAPI's Query(1) is not what the function is really called with.
+            is_placeholder = has_unkeyable_default(p) and (
+                hasattr(p.default, "default") or getattr(p.default, "__dict__", None)
+            )
+            is_variadic = p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+            if p.name not in given.arguments and not is_variadic and (p.default is p.empty or is_placeholder):
+                raise TypeError(f"{name} needs the argument {p.name!r} to find its entry")
         given.apply_defaults()
-        if missing := [p.name for p in self.keyed if p.name not in given.arguments]:
-            raise TypeError(f"{name} needs the argument {missing[0]!r} to find its entry")
         return tuple(map(given.arguments.get, parameters.names))
 
 

@@ -6,6 +6,7 @@ Only parameter names, which are identifiers, enter the source text.
 
 from collections.abc import Callable
 from inspect import Parameter, Signature
+from itertools import takewhile
 from typing import Any
 
 from cachelayer.core import keys, loads
@@ -14,8 +15,8 @@ from cachelayer.core.local import LocalTier
 from cachelayer.strategies.keying import DEFAULT, Keying, has_unkeyable_default
 
 # Every name starts with _cl_, so that no parameter shadows it.
-_TEMPLATE = """\
-{async_}def wrapper{signature}:
+_KEY = """\
+{async_}def function{signature}:
     if {all_simple}:
         _cl_key = {simple_key}
     else:
@@ -23,6 +24,9 @@ _TEMPLATE = """\
             _cl_key = {key}
         except _cl_unkeyable:
             _cl_key = _cl_local_key({arguments})
+"""
+_HIT = """\
+    {add_facet}
     if (_cl_now := _cl_clock()) < _cl_tier.trusted_until:
         _cl_entry = _cl_get(_cl_key)
         if _cl_entry is not None and _cl_now < _cl_entry.until and not (_cl_running and _cl_load()):
@@ -34,6 +38,7 @@ _TEMPLATE = """\
         return _cl_entry.take()
     return {await_}_cl_miss(_cl_key, {arguments})
 """
+_BOUND = "    return _cl_key, {facet}, {arguments}\n"
 _FREEZE = "({0} if (_cl_t := _cl_type({0})) in _cl_plain else _cl_freezers[_cl_t]({0}))"
 _IS_SIMPLE = "(_cl_type({0}) is _cl_int or _cl_type({0}) is _cl_str)"
 
@@ -41,33 +46,45 @@ _IS_SIMPLE = "(_cl_type({0}) is _cl_int or _cl_type({0}) is _cl_str)"
 def compile_wrapper(
     keying: Keying, tier: LocalTier, source: Source, miss: Callable[..., Any], is_async: bool
 ) -> Callable[..., Any]:
-    parameters = keying.parameters
+    helpers = {"clock": tier.clock, "tier": tier, "source": source, "get": source.table.get, "miss": miss}
+    return _compile(_KEY + _HIT, keying, is_async, {}, helpers)
+
+
+def compile_binder(keying: Keying) -> Callable[..., Any]:
+    """Returns the key, the facet and the arguments. Ignored ones at the end may be left to a decorator."""
+    last_first = reversed(keying.parameters.all)
+    optional = takewhile(
+        lambda p: p.kind > p.POSITIONAL_OR_KEYWORD or p.default is not p.empty or p not in keying.keyed,
+        last_first,
+    )
+    return _compile(
+        _KEY + _BOUND, keying, False, {p.name: None for p in optional if p not in keying.keyed}, {}
+    )
+
+
+def _compile(
+    template: str, keying: Keying, is_async: bool, defaults: dict[str, Any], helpers: dict[str, Any]
+) -> Callable[..., Any]:
+    parameters, keyed = keying.parameters, [parameter.name for parameter in keying.keyed]
     arguments = "(" + "".join(f"{name}, " for name in parameters.names) + ")"
-    keyed = [parameter.name for parameter in keying.keyed]
-    if keying.key_function:
-        all_simple, key = "False", f"_cl_local_key({arguments})"
-    else:
-        all_simple = " and ".join(map(_IS_SIMPLE.format, keyed)) or "True"
-        key = f"({', '.join(map(_frozen, keying.keyed))})"
-    bare = Signature([p.replace(default=p.empty, annotation=p.empty) for p in parameters.all])
-    text = _TEMPLATE.format(
+    facet = {None: "None", "self": "_cl_type(self)", "cls": "cls"}[keying.unkeyed_owner]
+    text = template.format(
         async_="async " * is_async,
         await_="await " * is_async,
-        signature=bare,
-        all_simple=all_simple,
+        signature=Signature([p.replace(default=p.empty, annotation=p.empty) for p in parameters.all]),
+        all_simple=not keying.key_function and (" and ".join(map(_IS_SIMPLE.format, keyed)) or True),
         simple_key=f"({', '.join(keyed)})",
-        key=key,
+        key=f"_cl_local_key({arguments})"
+        if keying.key_function
+        else f"({', '.join(map(_frozen, keying.keyed))})",
         arguments=arguments,
+        facet=facet,
+        add_facet=f"_cl_key = _cl_key, {facet}" if keying.unkeyed_owner else "",
     )
-    defaults = {p.name: p.default for p in parameters.all if p.default is not p.empty}
-    helpers = {
-        "clock": tier.clock,
-        "tier": tier,
-        "source": source,
-        "get": source.table.get,
+    defaults |= {p.name: p.default for p in parameters.all if p.default is not p.empty}
+    helpers |= {
         "running": loads.running,
         "load": loads.current.get,
-        "miss": miss,
         "local_key": keying.local_key,
         "unkeyable": keys.UNKEYABLE,
         "plain": keys.PLAIN,
@@ -76,13 +93,14 @@ def compile_wrapper(
         "default": DEFAULT,
         **{builtin.__name__: builtin for builtin in (type, int, str, sorted)},
     }
-    namespace: dict[str, Any] = {f"_cl_{name}": helper for name, helper in helpers.items()}
+    namespace = {f"_cl_{name}": helper for name, helper in helpers.items()}
     exec(compile(text, f"<cached {parameters.function_name!a}>", "exec"), namespace)
-    wrapper: Callable[..., Any] = namespace["wrapper"]
-    by_keyword = {p.name for p in parameters.all if p.kind is p.KEYWORD_ONLY}
-    wrapper.__defaults__ = tuple(value for name, value in defaults.items() if name not in by_keyword)
-    wrapper.__kwdefaults__ = {name: value for name, value in defaults.items() if name in by_keyword}
-    return wrapper
+    function: Callable[..., Any] = namespace["function"]
+    function.__qualname__ = parameters.function_name
+    given = [p for p in parameters.all if p.name in defaults]
+    function.__defaults__ = tuple(defaults[p.name] for p in given if p.kind <= p.POSITIONAL_OR_KEYWORD)
+    function.__kwdefaults__ = {p.name: defaults[p.name] for p in given if p.kind is p.KEYWORD_ONLY}
+    return function
 
 
 def _frozen(parameter: Parameter) -> str:

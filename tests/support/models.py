@@ -92,5 +92,10 @@ class Page(pydantic.BaseModel, Generic[T]):
 Numbers = pydantic.RootModel[list[int]]
 
 
+@dataclass
+class Holder(Generic[T]):
+    content: T
+
+
 class Session:
     """Neither a key nor a value."""

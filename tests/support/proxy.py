@@ -4,7 +4,7 @@ import socket
 import threading
 from contextlib import suppress
 
-from tests.support.races import PATIENCE
+from cachelayer_conformance.races import PATIENCE
 
 
 class Hold:
@@ -30,6 +30,7 @@ class Proxy:
         self._port = port
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=128)
         self.port = self._listener.getsockname()[1]
+        self.address = f"127.0.0.1:{self.port}"
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self._links, self._holds, self._waiting = [], [], []
         self.drops_messages = False

@@ -1,58 +1,53 @@
-"""A real redis-server on a free loopback port."""
+"""Real servers on free loopback ports."""
 
+import os
 import shutil
 import signal
 import socket
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import redis
+from pymemcache.client.base import Client
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from tests.support.races import eventually
+from cachelayer_conformance.races import eventually
+
+_given_out = set()
 
 
 def free_port():
-    with socket.socket() as sock:
-        sock.bind(("127.0.0.1", 0))
-        return sock.getsockname()[1]
+    while True:
+        with socket.socket() as sock:
+            sock.bind(("127.0.0.1", 0))
+            if (port := sock.getsockname()[1]) not in _given_out:
+                _given_out.add(port)
+                return port
 
 
-class RedisServer:
-    def __init__(self, *options):
-        self.program = shutil.which("redis-server")
+class Server:
+    def __init__(self, program, options):
+        self.program = shutil.which(program)
         if not self.program:
-            raise RuntimeError("redis-server is not installed: `make test` installs it")
-        self._directory = tempfile.TemporaryDirectory(prefix="redis")
-        self.directory = Path(self._directory.name)
-        self.socket_path = self.directory / "socket"
+            raise RuntimeError(f"{program} is not installed: `make test` installs it")
         self.port = free_port()
-        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self.address = f"127.0.0.1:{self.port}"
         self.options = [str(option) for option in options]
-        self.client = redis.Redis(unix_socket_path=str(self.socket_path), retry=Retry(NoBackoff(), 0))
-        self.start()
 
     def start(self):
-        command = [self.program, "--port", str(self.port), "--bind", "127.0.0.1", "--save", ""]
-        command += ["--dir", str(self.directory), "--unixsocket", str(self.socket_path), *self.options]
-        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-        eventually(self._answers)
-
-    def _answers(self):
-        assert self.process.poll() is None, "redis-server exited"
-        try:
-            return self.client.ping()
-        except redis.AuthenticationError:
-            return True
-        except redis.ConnectionError:
-            return False
+        self.process = subprocess.Popen(
+            [self.program, *self._arguments(), *self.options], stdout=subprocess.DEVNULL
+        )
+        eventually(lambda: self.process.poll() is not None or self._answers())
+        assert self.process.poll() is None, f"{self.program} exited"
 
     def kill(self):
         self.process.kill()
         self.process.wait()
-        self.client.connection_pool.disconnect()
+        self.client.close()
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
@@ -65,7 +60,68 @@ class RedisServer:
 
     def __exit__(self, *_):
         self.kill()
+
+
+class MemcachedServer(Server):
+    def __init__(self, *options):
+        super().__init__("memcached", options)
+        self.client = Client(("127.0.0.1", self.port), default_noreply=False, timeout=5)
+        self.start()
+
+    def _arguments(self):
+        return [
+            "-l",
+            "127.0.0.1",
+            "-p",
+            str(self.port),
+            "-U",
+            "0",
+            "-t",
+            "1",
+            *["-u", "root"] * (os.geteuid() == 0),
+        ]
+
+    def _answers(self):
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+            return True
+
+    def reads(self):
+        """How many keys it was asked for."""
+        return self.client.stats()[b"cmd_get"]
+
+
+class RedisServer(Server):
+    def __init__(self, *options, config=None):
+        super().__init__("redis-server", options)
+        self._directory = tempfile.TemporaryDirectory(prefix="redis")
+        self.directory = Path(self._directory.name)
+        self.socket_path = self.directory / "socket"
+        self.url = f"redis://{self.address}/0"
+        (self.directory / "conf").write_text(config or 'save ""\nrepl-diskless-sync-delay 0')
+        self.client = redis.Redis(unix_socket_path=str(self.socket_path), retry=Retry(NoBackoff(), 0))
+        self.start()
+
+    def _arguments(self):
+        paths = ["--dir", self.directory, "--unixsocket", self.socket_path]
+        return [self.directory / "conf", "--port", str(self.port), "--bind", "127.0.0.1", *paths]
+
+    def _answers(self):
+        try:
+            return self.client.ping()
+        except redis.AuthenticationError:
+            return True
+        except redis.ConnectionError:
+            return False
+
+    def __exit__(self, *_):
+        self.kill()
         self._directory.cleanup()
+
+    def reads(self):
+        return self.client.info("commandstats").get("cmdstat_mget", {"calls": 0})["calls"]
+
+    def is_in_sync(self):
+        return self.client.info("replication").get("master_link_status") == "up"
 
     def commands_during(self, action):
         """Return the commands that clients sent, and those that scripts ran, while `action` ran."""

@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from cachelayer import Cache
-from tests.support.races import PATIENCE, eventually, waits_for_lease
+from cachelayer_conformance.races import PATIENCE, eventually, waits_for_lease
 
 
 class Site:

@@ -4,11 +4,12 @@
 --   t:<name>          a name's token: the position at which it was made. Invalidating deletes it.
 --   v:<variant>:<key> "<names>\n<their tokens>\n<payload>", valid while all the tokens match
 --   l:<variant>:<key> a lease, "<owner> <since> <deadline>[ waited]", or "pass"
+--   n:<name>          a counter, which never expires
 --   processes         hash: process -> "<applied position> <end of its trust>", and "born" -> a time
 --
 -- Times are the server's, in milliseconds.
 local call = redis.call
-local log = KEYS[1]
+local log = KEYS[1] or ''
 local prefix = string.sub(log, 1, -4)
 local DAY = 86400000
 local LOG_NAMES = 10000

@@ -9,7 +9,7 @@ import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.races import PATIENCE
+from cachelayer_conformance.races import PATIENCE
 
 
 class LoopThread:

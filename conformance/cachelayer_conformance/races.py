@@ -95,7 +95,7 @@ def waits_for_lease(cache):
 
 def caught_up(cache, other):
     """Wait until `cache` has heard of every invalidation, as `other`'s server counts them."""
-    from cachelayer.core.runtime import run
+    from cachelayer.backend import run
 
     position = run(other._engine.blocking.store.position())
     eventually(lambda: cache._engine.local.position == position)

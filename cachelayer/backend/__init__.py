@@ -6,18 +6,63 @@ namespace's log. A log that is lost starts again at an unrelated position. All t
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, TypeVar
 
-from cachelayer.errors import BackendUnavailable
+from cachelayer.errors import BackendUnavailable, ConfigError
 
 EVERYTHING = b"*"
+FENCE = b"w:"
+"""Starts the name whose invalidation stops a write that was sent, but never answered."""
 PASS_SECONDS = 5.0
+
+T = TypeVar("T")
+_BOOLEANS = {
+    "true": True,
+    "1": True,
+    "yes": True,
+    "on": True,
+    "false": False,
+    "0": False,
+    "no": False,
+    "off": False,
+}
+
+
+def is_plain_key(name: bytes) -> bool:
+    """Whether the name is a key of the by-key methods. Those have one copy, with an empty variant."""
+    return name.startswith((b"k", FENCE))
+
+
+def reaches(position: int, other: int) -> bool:
+    """Whether a position is at or after another, in the same log."""
+    return 0 <= position - other < 2**32
+
+
+def run(operation: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine that never suspends, such as an operation of a blocking store."""
+    try:
+        operation.send(None)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    except Raised as box:
+        error: BaseException = box.args[0]
+    else:
+        error = RuntimeError("a blocking store suspended")
+    raise error
+
+
+class Raised(BaseException):
+    """Carries a loader's StopIteration out to `run`. A coroutine would make it a RuntimeError."""
 
 
 class Refused(BackendUnavailable):
-    """The server answered with an error, so it is alive."""
+    """This operation failed, but others may work: the server sent an error, or one of its nodes is out."""
+
+
+class PartlyDelivered(Refused):
+    """Some nodes missed an invalidation. It needs no replay: the backend sees to them before any read."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +75,12 @@ class Address:
     username: str | None = field(repr=False)
     password: str | None = field(repr=False)
     options: Mapping[str, str] = field(repr=False)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = _BOOLEANS.get(self.options[name].lower()) if name in self.options else default
+        if value is None:
+            raise ConfigError(f"the URL's {name} must be true or false")
+        return value
 
     def __str__(self) -> str:
         hosts = (
@@ -49,6 +100,10 @@ class Context:
     keeps_local_copies: bool
     local_bytes: int
     clock: Callable[[], float]
+    bus: "Backend | None" = None
+    """Another backend, whose log and messages are to be used."""
+    tracking: bool = False
+    """Report what other clients delete."""
 
 
 @dataclass(slots=True)
@@ -59,6 +114,8 @@ class Slot:
     variant: bytes
     names: tuple[bytes, ...]
     """The names known to cover the entry: `key` first, and `EVERYTHING` among them."""
+    shards: int
+    """On how many nodes to keep a copy."""
 
 
 @dataclass(slots=True)
@@ -83,7 +140,7 @@ class Granted:
 class Busy:
     """Another process is loading."""
 
-    lease_left: float
+    ask_again_in: float
     timeout_left: float
 
 
@@ -118,7 +175,45 @@ class Released:
     key: bytes
 
 
-class Store(ABC):
+@dataclass(slots=True)
+class Deleted:
+    """Another client removed these from the server, and left nothing in the log."""
+
+    names: Sequence[bytes]
+
+
+Message = Changes | Released | Deleted
+
+
+class Log(ABC):
+    """The part of a store that orders invalidations and tells processes of them."""
+
+    @abstractmethod
+    async def invalidate(self, names: Sequence[bytes], confirm: bool) -> int:
+        """Invalidate names, and return the position. No process hears of it before it is in effect."""
+
+    @abstractmethod
+    async def position(self) -> int:
+        """The log's latest position."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Drop the connections. The next operation opens new ones."""
+
+    async def heartbeat(self, process: bytes, applied: int | None, trust: float) -> Changes:
+        """Register a process for `trust` seconds (0 removes it), and return what it has missed."""
+        raise NotImplementedError("a backend that doesn't deliver inline needs heartbeats")
+
+    async def confirmed(self, position: int, waited: float) -> bool:
+        """Whether every process has applied this position, or must have lost its trust `waited` after it."""
+        return True
+
+    async def invalidated_since(self, since: int, names: Sequence[bytes]) -> bool | None:
+        """Whether any of the names was, or None if the log can't tell. Only `PartitionedStore` asks."""
+        return None
+
+
+class Store(Log):
     """The operations of a shared tier, written once: those of a blocking store never suspend.
 
     Each raises `BackendUnavailable` on failure, and is never retried. A lease's `owner` is
@@ -163,31 +258,21 @@ class Store(ABC):
         """
 
     @abstractmethod
-    async def invalidate(self, names: Sequence[bytes], confirm: bool) -> int:
-        """Invalidate names, and return the position. No process hears of it before it is in effect."""
+    async def add_to_counter(self, name: bytes, shards: int, amount: int) -> None:
+        """Counters never expire, and no invalidation touches them."""
 
     @abstractmethod
-    async def position(self) -> int:
-        """The log's latest position."""
+    async def counter_value(self, name: bytes) -> int: ...
 
     @abstractmethod
-    def close(self) -> None:
-        """Drop the connections. The next operation opens new ones."""
-
-    async def heartbeat(self, process: bytes, applied: int | None, trust: float) -> Changes:
-        """Register a process for `trust` seconds (0 removes it), and return what it has missed."""
-        raise NotImplementedError("a backend that doesn't deliver inline needs heartbeats")
-
-    async def confirmed(self, position: int) -> bool:
-        """Whether every process has applied this position, or must have lost its trust."""
-        return True
+    async def reset_counter(self, name: bytes) -> None: ...
 
 
 class Subscription(ABC):
     """A blocking feed of messages. It may lose some: heartbeats make up for that."""
 
     @abstractmethod
-    def receive(self, timeout: float) -> Changes | Released | None:
+    def receive(self, timeout: float) -> Message | None:
         """Wait for one message. Raises `BackendUnavailable` once the feed is broken."""
 
     @abstractmethod
@@ -205,7 +290,9 @@ class Backend(ABC):
     The constructor validates the address, raising `ConfigError`, and doesn't connect.
     """
 
-    url_options: ClassVar[tuple[str, ...]] = ()
+    url_options: tuple[str, ...] = ()
+    takes_bus = False
+    takes_tracking = False
     max_value_bytes: int
 
     def __init__(self, context: Context) -> None:
@@ -219,6 +306,6 @@ class Backend(ABC):
         """Open a feed of messages, if the backend has one. Without one, the log is polled."""
         return None
 
-    def deliver_inline(self, listener: Callable[[Changes | Released], object]) -> bool:
+    def deliver_inline(self, listener: Callable[[Message], object]) -> bool:
         """Offer to skip feed and heartbeats: a backend inside this process calls the method itself."""
         return False

@@ -6,7 +6,7 @@ import pytest
 
 from cachelayer import add_tags
 from cachelayer.core.names import MAX_TAGS
-from tests.support.races import PATIENCE, Origin, caught_up, eventually, joiners, start
+from cachelayer_conformance.races import PATIENCE, Origin, caught_up, eventually, joiners, start
 
 WAYS = {
     "invalidate": lambda cache, page: page.invalidate(7),

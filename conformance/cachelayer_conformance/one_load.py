@@ -7,7 +7,15 @@ import threading
 import pytest
 
 from cachelayer import LoadTimeout, UncacheableValue
-from tests.support.races import PATIENCE, Origin, eventually, joiners, results, start, waits_for_lease
+from cachelayer_conformance.races import (
+    PATIENCE,
+    Origin,
+    eventually,
+    joiners,
+    results,
+    start,
+    waits_for_lease,
+)
 
 
 def page_of(cache, origin, **options):

@@ -1,0 +1,40 @@
+"""memcached://host:port,host:port"""
+
+import os
+
+from cachelayer.backend import Backend, Context, Store, Subscription
+from cachelayer.backend.partitioned import PartitionedStore
+from cachelayer.backend.threaded import in_threads
+from cachelayer.backend.tls import TLS_OPTIONS
+from cachelayer.errors import ConfigError
+from cachelayer_memcached.log import MemcachedLog
+from cachelayer_memcached.nodes import Nodes
+
+
+class MemcachedBackend(Backend):
+    url_options = ("weights", *TLS_OPTIONS)
+    takes_bus = True
+    max_value_bytes = 32 * 2**20  # The server's own limit, 1 MiB by default, usually comes first.
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        address = context.address
+        if not address.hosts or address.path.strip("/") or address.username or address.password:
+            raise ConfigError("a Memcached URL is memcached://host:port,host:port, with no path or password")
+        self._begin_process()
+
+    def _begin_process(self) -> None:
+        self._pid = os.getpid()
+        self._nodes = Nodes(self.context)
+        self._fences: dict[bytes, None] = {}
+
+    def open(self, *, blocking: bool) -> Store:
+        if self._pid != os.getpid():
+            self._begin_process()
+        bus = self.context.bus
+        log = bus.open(blocking=True) if bus else MemcachedLog(self._nodes, self.context.max_staleness)
+        store = PartitionedStore(self._nodes, log, self._fences)
+        return store if blocking else in_threads(store)
+
+    def subscribe(self) -> Subscription | None:
+        return self.context.bus.subscribe() if self.context.bus else None

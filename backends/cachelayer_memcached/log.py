@@ -1,0 +1,92 @@
+"""The invalidation log, without Redis: a counter and one item for each position, polled by heartbeats.
+
+Every node keeps a whole log, with positions of its own. A process follows the first node that works, and
+takes a move to another as a gap.
+"""
+
+import secrets
+import time
+from collections.abc import Sequence
+
+from pymemcache.client.base import Client
+
+from cachelayer.backend import Changes, Log, Refused
+from cachelayer_memcached.membership import POSITION_KEY
+from cachelayer_memcached.node import Node, expiry
+from cachelayer_memcached.nodes import Nodes
+
+_LOG_ITEMS = 2000
+_LOG_NAMES = 10_000
+_ITEM_SECONDS = 600
+_POSITION_SECONDS = 29 * 86_400
+_WAITS_FOR_AN_ITEM = (0.001, 0.005, 0.02, 0)
+
+
+class MemcachedLog(Log):
+    def __init__(self, nodes: Nodes, max_staleness: float) -> None:
+        self._nodes, self._membership = nodes, nodes.membership
+        self._max_staleness = max_staleness
+
+    async def invalidate(self, names: Sequence[bytes], confirm: bool) -> int:
+        positions = []
+
+        def append(node: Node) -> None:
+            position = _advance(node, 1)
+            node.call(Client.set, b"log:%d" % position, b" ".join(names), expiry(_ITEM_SECONDS))
+            positions.append(position)
+
+        self._membership.on_each(self._nodes.all, append)
+        return positions[0]
+
+    async def confirmed(self, position: int, waited: float) -> bool:
+        """A register of processes could be evicted, so wait out the trust of every older heartbeat."""
+        return waited > self._max_staleness
+
+    async def position(self) -> int:
+        return self._read(None).position
+
+    async def invalidated_since(self, since: int, names: Sequence[bytes]) -> bool | None:
+        logged = self._read(since).names
+        return None if logged is None else not set(names).isdisjoint(logged)
+
+    async def heartbeat(self, process: bytes, applied: int | None, trust: float) -> Changes:
+        return self._read(applied)
+
+    def _read(self, after: int | None) -> Changes:
+        while True:
+            node = self._membership.live()[0]
+            try:
+                position = _advance(node, 0)
+                return Changes(after, position, None if after is None else _names(node, after, position))
+            except Refused:
+                if not node.failure:
+                    raise
+
+    def close(self) -> None:
+        """The connections are the nodes'."""
+
+
+def _advance(node: Node, step: int) -> int:
+    while True:
+        try:
+            position = node.call(Client.incr, POSITION_KEY, step)
+        except Refused:
+            node.call(Client.delete, POSITION_KEY)  # It isn't a number. If the node is out, this raises too.
+            position = None
+        if position is not None:
+            return int(position)
+        node.call(Client.add, POSITION_KEY, b"%d" % (2**40 + secrets.randbits(60)), expiry(_POSITION_SECONDS))
+
+
+def _names(node: Node, after: int, position: int) -> list[bytes] | None:
+    if not 0 <= position - after <= _LOG_ITEMS:
+        return None
+    missing, names = [b"log:%d" % number for number in range(after + 1, position + 1)], set()
+    for pause in _WAITS_FOR_AN_ITEM:  # A writer takes its position first, and then writes its item.
+        items = node.call(Client.get_many, missing) if missing else {}
+        for item in items.values():
+            names.update(item.split())
+        if not (missing := [key for key in missing if key not in items]):
+            return list(names) if len(names) <= _LOG_NAMES else None
+        time.sleep(pause)
+    return None

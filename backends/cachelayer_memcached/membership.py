@@ -1,0 +1,128 @@
+"""Which nodes may be read: those that have missed no invalidation.
+
+Each node keeps a record of the nodes that are in step. Whoever invalidates strikes out those that it
+skipped, because they were out of reach or not on its list. Any process that finds a node struck out empties
+it before using it. So neither a node's return nor a change of the list can revive a value.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from pymemcache.client.base import Client
+
+from cachelayer.backend import EVERYTHING, Refused
+from cachelayer.errors import BackendUnavailable
+from cachelayer_memcached.node import Node, expiry
+
+POSITION_KEY = b"position"
+_RECORD_KEY = b"in-step"
+_RECORD_SECONDS = 400 * 86_400
+_PROBE_EVERY = 1.0
+
+
+class Membership:
+    def __init__(self, nodes: list[Node]) -> None:
+        self._nodes = nodes
+        self._names = {node.name for node in nodes}
+        self._skipped: set[str] = set()
+        self._tending, self._skipping = threading.Lock(), threading.Lock()
+        self._probed = dict.fromkeys(nodes, 0.0)
+        self.checked = False
+
+    def live(self) -> list[Node]:
+        """Raises if there is none."""
+        if not self.checked:
+            self.tend()
+        if live := [node for node in self._nodes if not node.failure]:
+            return live
+        raise BackendUnavailable(f"memcached://{self._nodes[0].name}: {self._nodes[0].failure}")
+
+    def on_each(self, nodes: Iterable[Node], work: Callable[[Node], object]) -> None:
+        """Do a step of an invalidation on each node, and note those that miss it."""
+        self.live()
+        for node in nodes:
+            try:
+                work(node)
+            except Refused as error:
+                with self._skipping:
+                    self._skipped.add(node.name)
+                    node.failure = node.failure or str(error)
+        self.live()
+
+    def strike_out_skipped(self) -> set[str]:
+        """Call after an invalidation. Returns the names of this list's nodes that missed it."""
+        skipped = self._skipped.copy()
+        self.on_each(self.live(), lambda node: _amend(node, lambda record: record & self._names - skipped))
+        return skipped | self._skipped
+
+    def tend(self) -> bool:
+        """Put returning nodes back in use, emptied if need be. Return whether one had entries to lose."""
+        with self._tending:
+            records = self._read_records()
+            kept = [record for record in records.values() if record is not None]
+            emptied = False
+            for node in list(records):
+                with self._skipping:
+                    behind = node.name in self._skipped or any(node.name not in record for record in kept)
+                    self._skipped.discard(node.name)
+                try:
+                    if behind or not kept:
+                        # Once before anyone can think it in step, and once for what it missed meanwhile.
+                        emptied |= _empty(node, behind) and (self.checked or behind)
+                        self._enter(records, node)
+                        _empty(node, behind)
+                    elif records[node] is None:
+                        _amend(node, lambda _: set.intersection(*kept))
+                except Refused:
+                    self._skipped.add(node.name)
+                    node.failure = node.failure or "it could not be emptied"
+                with self._skipping:
+                    if node.name not in self._skipped:
+                        node.failure = None
+            self.checked = True
+        self.live()
+        return emptied
+
+    def _read_records(self) -> dict[Node, set[str] | None]:
+        """A hung node costs a whole timeout, so while others work, one is tried at a time, and rarely."""
+        nodes = [node for node in self._nodes if not node.failure]
+        if out := [node for node in self._nodes if node.failure]:
+            longest = min(out, key=self._probed.__getitem__)
+            if not nodes or time.monotonic() > self._probed[longest] + _PROBE_EVERY:
+                nodes += [longest] if nodes else out
+        records = {}
+        for node in nodes:
+            with suppress(Refused):
+                records[node] = _parse(node.call(Client.get, _RECORD_KEY, even_if_out=True))
+            self._probed[node] = time.monotonic()
+        return records
+
+    def _enter(self, records: dict[Node, set[str] | None], node: Node) -> None:
+        """A record that is begun here takes in every node that no other record rules out."""
+        kept = [record for record in records.values() if record is not None]
+        start = set.intersection(*kept) if kept else {each.name for each in records}
+        for holder in records:
+            _amend(holder, lambda record: record | {node.name}, start)
+
+
+def _empty(node: Node, and_its_log: bool) -> bool:
+    if and_its_log:
+        node.call(Client.delete, POSITION_KEY, even_if_out=True)
+    return bool(node.call(Client.delete, b"t:" + EVERYTHING, even_if_out=True))
+
+
+def _parse(record: bytes | None) -> set[str] | None:
+    return None if record is None else set(record.decode("latin-1").split())
+
+
+def _amend(node: Node, change: Callable[[set[str]], set[str]], start: set[str] | None = None) -> None:
+    while True:
+        stored, version = node.call(Client.gets, _RECORD_KEY, even_if_out=True)
+        old = _parse(stored)
+        new = change((start or set()) if old is None else old)
+        arguments = _RECORD_KEY, " ".join(sorted(new)).encode(), *([version] if version else [])
+        write = Client.cas if version else Client.add
+        if new == (old or set()) or node.call(write, *arguments, expiry(_RECORD_SECONDS), even_if_out=True):
+            return

@@ -1,0 +1,139 @@
+"""One Memcached server, behind a bounded pool of pymemcache clients."""
+
+import math
+import ssl
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any
+
+from pymemcache.client.base import Client
+from pymemcache.exceptions import MemcacheError, MemcacheServerError, MemcacheUnexpectedCloseError
+
+from cachelayer.backend import Refused
+from cachelayer.backend.tls import CERTIFICATE_CURE
+from cachelayer.errors import ConfigError
+
+_MAX_CONNECTIONS = 32
+_CHECK_AFTER_IDLE = 0.01
+_LONGEST_RELATIVE = 30 * 86_400
+
+
+class TooLarge(Refused):
+    """The server has no room for an item, and has dropped the key's older one."""
+
+
+def expiry(ttl: float) -> int:
+    """The server's clock ticks in seconds, and it takes anything above 30 days for a date."""
+    seconds = math.ceil(ttl) + 1
+    return seconds if seconds <= _LONGEST_RELATIVE else min(int(time.time()) + seconds, 2**31 - 1)
+
+
+class NodeClient(Client):  # type: ignore[misc]
+    used = 0.0
+
+    def fetch(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        """A plain multi-get. With `get_many`, checking keys and parsing take as long as the round trip."""
+        if self.sock is None:
+            self._connect()
+        prefix, values, at = self.key_prefix, {}, 0
+        self.sock.sendall(b"get %b%b\r\n" % (prefix, (b" " + prefix).join(keys)))
+        data = self._receive(0)
+        while not data.startswith(b"END\r\n", at):
+            line_end = data.find(b"\r\n", at)
+            if line_end < 0:
+                data, at = data[at:] + self._receive(0), 0
+                continue
+            _, key, _, size = data[at:line_end].split()  # An error reply makes this a ValueError.
+            at = line_end + int(size) + 4
+            while len(data) < at:
+                data += self._receive(at - len(data))
+            values[key] = data[line_end + 2 : at - 2]
+        return [values.get(prefix + key) for key in keys]
+
+    def _receive(self, expected: int) -> bytes:
+        if data := self.sock.recv(expected + 2**16):
+            return data  # type: ignore[no-any-return]
+        raise MemcacheUnexpectedCloseError
+
+    def drop_if_closed(self) -> None:
+        """The next command then reconnects, so none is ever sent twice."""
+        if self.sock:
+            self.sock.settimeout(0)
+            try:
+                self.sock.recv(1)
+            except (BlockingIOError, ssl.SSLWantReadError):
+                self.sock.settimeout(self.timeout)
+                return
+            except OSError:
+                pass
+            self.close()
+
+    __del__ = Client.close
+
+
+class Node:
+    def __init__(
+        self, host: str, port: int, prefix: bytes, timeout: float, tls: ssl.SSLContext | None
+    ) -> None:
+        self.name = f"{host}:{port}"
+        self.failure: str | None = None
+        """Why it is out of use. Only `Membership` puts it back."""
+        self._new_client: Callable[[], NodeClient] = lambda: NodeClient(
+            (host, port),
+            connect_timeout=timeout,
+            timeout=timeout,
+            no_delay=True,
+            key_prefix=prefix,
+            default_noreply=False,
+            tls_context=tls,
+        )
+        self._has_worked = False
+        self._idle: list[NodeClient] = []
+        self._permits: SimpleQueue[None] = SimpleQueue()
+        for _ in range(_MAX_CONNECTIONS):
+            self._permits.put(None)
+
+    def call(self, command: Callable[..., Any], *args: Any, even_if_out: bool = False) -> Any:
+        """Run a method of pymemcache's `Client`, once."""
+        self._permits.get()
+        try:
+            client = self._idle.pop()
+        except IndexError:
+            client = self._new_client()
+        try:
+            if self.failure and not even_if_out:
+                raise Refused(f"memcached://{self.name}: {self.failure}")
+            now = time.monotonic()
+            if now - client.used > _CHECK_AFTER_IDLE:
+                client.drop_if_closed()
+            client.used = now
+            result = command(client, *args)
+            self._has_worked = True
+            return result
+        except (OSError, MemcacheError, ValueError) as error:
+            client.close()
+            raise self._translate(error) from None
+        except BaseException:
+            client.close()  # Its reply may be left unread.
+            raise
+        finally:
+            self._idle.append(client)
+            self._permits.put(None)
+
+    def _translate(self, error: Exception) -> Exception:
+        text = str(error)[:200] or "the server closed the connection"
+        if isinstance(error, ssl.SSLCertVerificationError) and not self._has_worked:
+            return ConfigError(f"memcached://{self.name} can't be verified ({text}): {CERTIFICATE_CURE}")
+        if isinstance(error, OSError | MemcacheUnexpectedCloseError):
+            self.failure = text
+            self.close()
+        elif isinstance(error, MemcacheServerError):
+            return TooLarge(f"memcached://{self.name}: {text}")
+        return Refused(f"memcached://{self.name}: {text}")
+
+    def close(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()

@@ -1,0 +1,220 @@
+"""redis+cluster://host:port,host:port"""
+
+import secrets
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+from zlib import crc32
+
+from redis.exceptions import AskError, MovedError, NoScriptError, TryAgainError
+
+from cachelayer.backend import Backend, Context, Refused, Store, Subscription
+from cachelayer.backend.partitioned import PartitionedStore, Partitions
+from cachelayer.errors import BackendUnavailable
+from cachelayer_redis import scripts
+from cachelayer_redis.feed import Feed
+from cachelayer_redis.scripts import Script
+from cachelayer_redis.server import Command, Server, pack_command
+from cachelayer_redis.standalone import RedisBackend
+from cachelayer_redis.store import RedisStore, milliseconds
+from cachelayer_redis.topology import LOG, PARTITIONS, Topology
+from cachelayer_redis.transports import Transports
+
+_REDIRECTS = 4
+_STRIDE = 23  # Shares no factor with the number of partitions.
+
+
+class ClusterPartitions(Partitions):
+    """A redirected command didn't run, so it is sent on. While a slot migrates, only deletes and counters
+    follow it: anything else could make a key on one node that the other still has."""
+
+    count = PARTITIONS
+
+    def __init__(self, topology: Topology, transports: Transports) -> None:
+        self._topology, self._transports, self._prefixes = topology, transports, topology.prefixes
+
+    def place(self, key: bytes) -> int:
+        return crc32(key) % PARTITIONS
+
+    def spread(self, key: bytes, copies: int) -> Sequence[int]:
+        first, topology = self.place(key), self._topology
+        if not topology.owners:
+            return [first]
+        if (first, copies) not in topology.spreads:
+            by_node: dict[Server | None, int] = {}
+            for step in range(PARTITIONS):
+                partition = (first + step * _STRIDE) % PARTITIONS
+                by_node.setdefault(topology.owners[partition], partition)
+            topology.spreads[first, copies] = list(by_node.values())[:copies]
+        return topology.spreads.get((first, copies), [first])
+
+    async def get(self, partition: int, keys: Sequence[bytes]) -> list[bytes | None]:
+        return await self._one(partition, self._mget(partition, keys))  # type: ignore[no-any-return]
+
+    async def get_entry(self, partition: int, keys: Sequence[bytes]) -> list[bytes | None]:
+        packed, topology = self._mget(partition, keys), self._topology
+        owner, replies = topology.owners[partition] if topology.owners else None, None
+        if owner in topology.replicas:
+            probe = "MGET", self._prefixes[topology.owners.index(owner)] + b"seen"
+            replies = await topology.replicas[owner].read(self._transports, probe, packed, 1)
+        elif owner and owner not in topology.failed:  # The usual case, spared the layers below.
+            try:
+                replies = await self._transports[owner].execute(packed, 1)
+            except BackendUnavailable as error:
+                raise topology.fail(owner, error) from None
+        return replies[0] if replies and type(replies[0]) is list else await self._one(partition, packed)
+
+    async def get_many(self, keys: Mapping[int, Sequence[bytes]]) -> dict[int, list[bytes | None]]:
+        replies = await self._many(
+            [(partition, self._mget(partition, some)) for partition, some in keys.items()]
+        )
+        return {
+            partition: reply for partition, reply in zip(keys, replies, strict=True) if type(reply) is list
+        }
+
+    def _mget(self, partition: int, keys: Sequence[bytes]) -> bytes:
+        prefix = self._prefixes[partition]
+        return pack_command((b"MGET", *[prefix + key for key in keys]))
+
+    async def tokens(self, partition: int, keys: Sequence[bytes], ttl: float) -> list[bytes]:
+        new_token = 10**15 + secrets.randbelow(10**15)
+        reply: bytes = await self._run(partition, scripts.CLUSTER_TOKENS, new_token, milliseconds(ttl), *keys)
+        return reply.split()
+
+    async def put(self, partition: int, key: bytes, value: bytes, ttl: float) -> bool:
+        await self._one(partition, self._pack(partition, "SET", key, value, "PX", milliseconds(ttl)))
+        return True
+
+    async def swap(self, partition: int, key: bytes, old: bytes | None, new: bytes, ttl: float) -> bool:
+        expected = [] if old is None else [old]
+        return bool(await self._run(partition, scripts.CLUSTER_SWAP, key, new, milliseconds(ttl), *expected))
+
+    async def delete(self, keys: Mapping[int, Sequence[bytes]]) -> None:
+        commands = [
+            (p, pack_command(("DEL", *[self._prefixes[p] + key for key in some]))) for p, some in keys.items()
+        ]
+        for partition, reply in zip(keys, await self._many(commands), strict=True):
+            if isinstance(reply, AskError | TryAgainError):
+                for key in keys[partition]:
+                    await self._one(partition, self._pack(partition, "DEL", key), follows_migration=True)
+            elif isinstance(reply, Exception):
+                raise self._refusal(reply)
+
+    async def add(self, partition: int, key: bytes, amount: int) -> None:
+        await self._one(partition, self._pack(partition, "INCRBY", key, amount), follows_migration=True)
+
+    async def tend(self) -> bool:
+        topology = self._topology
+        await topology.tend(self._transports)
+        if topology.replicas:  # A replica that has this mark has every delete that came before it.
+            firsts = {topology.owners.index(owner) for owner in topology.owners} - {LOG}
+            await self._many(
+                [(p, self._pack(p, "SET", b"seen", topology.seen.position, "EX", 60)) for p in firsts]
+            )
+        return False
+
+    def close(self) -> None:
+        self._transports.close()
+
+    async def execute(self, packed: bytes, count: int) -> list[Any]:
+        """This is also the log's transport. The log sends one command at a time."""
+        return [await self._send(LOG, packed)]
+
+    def _pack(self, partition: int, command: str, key: bytes, *arguments: object) -> bytes:
+        return pack_command((command, self._prefixes[partition] + key, *arguments))
+
+    async def _run(self, partition: int, script: Script, *arguments: object) -> Any:
+        rest: Command = 1, self._prefixes[partition] + b"log", *arguments
+        reply = await self._send(partition, pack_command(("EVALSHA", script.sha, *rest)))
+        if isinstance(reply, NoScriptError):
+            return await self._one(partition, pack_command(("EVAL", script.text, *rest)))
+        if isinstance(reply, Exception):
+            raise self._refusal(reply)
+        return reply
+
+    async def _one(self, partition: int, packed: bytes, follows_migration: bool = False) -> Any:
+        reply = await self._send(partition, packed)
+        if follows_migration and type(reply) is AskError:
+            node = self._topology.primary((reply.host, reply.port))
+            _, reply = await self._exchange(node, pack_command(("ASKING",)) + packed, 2)
+        if isinstance(reply, Exception):
+            raise self._refusal(reply)
+        return reply
+
+    async def _send(self, partition: int, packed: bytes) -> Any:
+        topology = self._topology
+        if not topology.owners:
+            await topology.refresh(self._transports)
+        for _ in range(_REDIRECTS):
+            node = topology.owners[partition]
+            (reply,) = await self._exchange(node, packed, 1)
+            if not (node and isinstance(reply, MovedError)):
+                break
+            topology.moved(partition, node, (reply.host, reply.port))
+        return reply
+
+    async def _many(self, commands: list[tuple[int, bytes]]) -> list[Any]:
+        """One round trip for each node. A failure is in the place of its reply."""
+        if not self._topology.owners:
+            await self._topology.refresh(self._transports)
+        by_node: dict[Server | None, list[int]] = defaultdict(list)
+        for index, (partition, _) in enumerate(commands):
+            by_node[self._topology.owners[partition]].append(index)
+        replies: list[Any] = [None] * len(commands)
+        for node, indexes in by_node.items():
+            try:
+                answers = await self._exchange(
+                    node, b"".join([commands[i][1] for i in indexes]), len(indexes)
+                )
+                for index, reply in zip(indexes, answers, strict=True):
+                    replies[index] = (
+                        await self._send(*commands[index]) if isinstance(reply, MovedError) else reply
+                    )
+            except Refused as error:
+                for index in indexes:
+                    replies[index] = error
+        return replies
+
+    async def _exchange(self, node: Server | None, packed: bytes, count: int) -> list[Any]:
+        if node is None:
+            raise Refused(f"{self._topology.cluster.name} has a slot that no node serves")
+        if failed := self._topology.failed.get(node):
+            raise Refused(failed[0])
+        try:
+            return await self._transports[node].execute(packed, count)
+        except BackendUnavailable as error:
+            raise self._topology.fail(node, error) from None
+
+    def _refusal(self, reply: Exception) -> Refused:
+        return Refused(*self._topology.cluster.failure(reply).args)
+
+
+class ClusterBackend(Backend):
+    url_options = (*RedisBackend.url_options[1:], "read_replicas")
+    max_value_bytes = RedisBackend.max_value_bytes
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._topology = Topology(context)
+        self._fences: dict[bytes, None] = {}
+
+    def open(self, *, blocking: bool) -> Store:
+        topology = self._topology
+        partitions = ClusterPartitions(topology, Transports(blocking))
+        home = topology.cluster.at(("", 0))
+        home.name, home.prefix = topology.cluster.name, topology.prefixes[LOG]
+        routed = Transports(blocking)
+        routed[home] = partitions
+        return PartitionedStore(
+            partitions, RedisStore(home, self.context, routed, topology.seen), self._fences
+        )
+
+    def subscribe(self) -> Subscription:
+        """A message that is published on one node reaches them all."""
+        *others, last = self._topology.guides()
+        for guide in others:
+            try:
+                return Feed(guide, self._topology.seen, False)
+            except BackendUnavailable:
+                continue
+        return Feed(last, self._topology.seen, False)

@@ -1,0 +1,153 @@
+"""redis+sentinel://host:port,host:port/service/0: whichever server the sentinels call the primary."""
+
+import os
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from cachelayer.backend import Backend, Changes, Context, Store, Subscription, Write
+from cachelayer.errors import BackendUnavailable, CacheError, ConfigError
+from cachelayer_redis.blocking import Connection
+from cachelayer_redis.feed import Feed
+from cachelayer_redis.replicas import Replicas, Seen
+from cachelayer_redis.server import BROKEN, Command, Server, pack_command
+from cachelayer_redis.standalone import RedisBackend
+from cachelayer_redis.store import RedisStore
+from cachelayer_redis.transports import Transports
+
+_TWO_PRIMARIES_SECONDS = 60.0
+_LIST_REPLICAS_EVERY = 5.0
+
+
+class Primary(Server):
+    """A replaced primary goes on taking invalidations for some seconds, and they are lost with it.
+
+    So a process that has invalidated lately clears the new primary, on its first connection there.
+    """
+
+    def __init__(self, context: Context) -> None:
+        address = context.address
+        self._service, _, database = address.path.strip("/").partition("/")
+        if not (address.hosts and self._service):
+            raise ConfigError("a Sentinel URL is redis+sentinel://host:26379,host:26379/<service>/0")
+        super().__init__(context, ("", 0), database)
+        self._sentinels = [self.at((host, port or 26379)) for host, port in address.hosts]
+        for sentinel in self._sentinels:
+            sentinel.log_in(
+                address.options.get("sentinel_username"), address.options.get("sentinel_password")
+            )
+        self._asking: dict[int, tuple[threading.Lock, list[Connection]]] = {}
+        self._owes_clear = False
+        self.invalidated_at = -_TWO_PRIMARIES_SECONDS
+        self.locate = self._locate_if_possible
+
+    def _locate_if_possible(self) -> None:
+        try:
+            found = self.ask("get-master-addr-by-name")
+        except BackendUnavailable:
+            if self.epoch:  # The known primary will do while the sentinels are away.
+                return
+            raise
+        endpoint = found[0].decode(), int(found[1])
+        if endpoint != self.endpoint:
+            self._owes_clear |= (
+                self.epoch > 0 and time.monotonic() < self.invalidated_at + _TWO_PRIMARIES_SECONDS
+            )
+            self.endpoint = endpoint
+            self.epoch += 1
+
+    def ask(self, question: str) -> Any:
+        """Keeps to the sentinel that answered last: others may not have heard of a failover yet."""
+        lock, kept = self._asking.setdefault(os.getpid(), (threading.Lock(), []))
+        with lock:
+            for _ in self._sentinels:
+                sentinel = self._sentinels[0]
+                try:
+                    if not (kept and kept[0].is_usable()):
+                        kept[:] = [Connection(sentinel, opening=False)]
+                    (reply,) = kept[0].exchange(pack_command(("SENTINEL", question, self._service)), 1)
+                    if isinstance(reply, Exception):
+                        raise reply
+                    if reply is not None:
+                        return reply
+                    failure = sentinel.misconfigured(f"doesn't know the service {self._service!r}")
+                except (*BROKEN, CacheError) as error:
+                    failure = sentinel.failure(error)
+                kept.clear()
+                self._sentinels.append(self._sentinels.pop(0))
+        raise failure
+
+    def leave_sentinels(self) -> None:
+        self._asking.pop(os.getpid(), None)
+
+    def greeting(self) -> list[Command]:
+        if self._owes_clear and self.locate:  # Not for its copies, which are sentinels and replicas.
+            return [*self.login, (*self.opening[0], "clear")]
+        return super().greeting()
+
+    def greeted(self, greeting: list[Command]) -> None:
+        super().greeted(greeting)
+        if greeting and greeting[-1][-1] == "clear":
+            self._owes_clear = False
+
+
+class SentinelStore(RedisStore):
+    _server: Primary
+    _replicas_listed = -_LIST_REPLICAS_EVERY
+
+    async def invalidate(self, names: Sequence[bytes], confirm: bool) -> int:
+        epoch = self._begin_invalidation()
+        position = await super().invalidate(names, confirm)
+        self._end_invalidation(epoch)
+        return position
+
+    async def replace(self, writes: Sequence[Write], fence: bytes) -> list[tuple[int, bool]]:
+        epoch = self._begin_invalidation()
+        answers = await super().replace(writes, fence)
+        self._end_invalidation(epoch)
+        return answers
+
+    def _begin_invalidation(self) -> int:
+        self._server.invalidated_at = time.monotonic()
+        return self._server.epoch or 1  # The first is only the finding of the primary.
+
+    def _end_invalidation(self, epoch: int) -> None:
+        if epoch != self._server.epoch:
+            raise BackendUnavailable(f"{self._server.name} changed its primary during the invalidation")
+
+    async def heartbeat(self, process: bytes, applied: int | None, trust: float) -> Changes:
+        assert self._server.locate
+        self._server.locate()
+        if self._replicas and time.monotonic() > self._replicas_listed + _LIST_REPLICAS_EVERY:
+            self._replicas_listed = time.monotonic()
+            with suppress(BackendUnavailable):
+                replicas = [dict(zip(r[::2], r[1::2], strict=True)) for r in self._server.ask("replicas")]
+                healthy = [replica for replica in replicas if replica[b"flags"] == b"slave"]
+                self._replicas.update((replica[b"ip"].decode(), int(replica[b"port"])) for replica in healthy)
+        return await super().heartbeat(process, applied, trust)
+
+    def close(self) -> None:
+        super().close()
+        self._server.leave_sentinels()
+
+
+class SentinelBackend(Backend):
+    url_options = (*RedisBackend.url_options, "sentinel_username", "sentinel_password", "read_replicas")
+    takes_tracking = True
+    max_value_bytes = RedisBackend.max_value_bytes
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._primary, self._seen = Primary(context), Seen()
+        self._replicas = (
+            Replicas(self._primary, self._seen) if context.address.flag("read_replicas") else None
+        )
+
+    def open(self, *, blocking: bool) -> Store:
+        transports = Transports(blocking)
+        return SentinelStore(self._primary, self.context, transports, self._seen, self._replicas)
+
+    def subscribe(self) -> Subscription:
+        return Feed(self._primary, self._seen, self.context.tracking)

@@ -1,0 +1,40 @@
+"""redis://, rediss:// and unix://: one Redis."""
+
+from cachelayer.backend import Backend, Context, Store, Subscription
+from cachelayer.backend.tls import TLS_OPTIONS
+from cachelayer.errors import ConfigError
+from cachelayer_redis.feed import Feed
+from cachelayer_redis.replicas import Seen
+from cachelayer_redis.server import Server
+from cachelayer_redis.store import RedisStore
+from cachelayer_redis.transports import Transports
+
+
+class RedisBackend(Backend):
+    url_options: tuple[str, ...] = ("db", "username", "password", *TLS_OPTIONS)
+    takes_tracking = True
+    max_value_bytes = 32 * 2**20
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        address = context.address
+        if address.scheme == "unix":
+            if address.hosts or not address.path:
+                raise ConfigError(
+                    "a unix URL has three slashes and a path: unix:///run/redis/redis.sock?db=0"
+                )
+            self._server = Server(context, address.path)
+        elif len(address.hosts) > 1:
+            raise ConfigError(
+                f"{address.scheme}:// takes one host: for more, use redis+sentinel:// or redis+cluster://"
+            )
+        else:
+            host, port = address.hosts[0] if address.hosts else ("localhost", None)
+            self._server = Server(context, (host, port or 6379), address.path.strip("/"))
+        self._seen = Seen()
+
+    def open(self, *, blocking: bool) -> Store:
+        return RedisStore(self._server, self.context, Transports(blocking), self._seen)
+
+    def subscribe(self) -> Subscription:
+        return Feed(self._server, self._seen, self.context.tracking)

@@ -1,0 +1,124 @@
+"""Which node of a cluster has which partition.
+
+A partition is one hash tag, so that an entry and its tokens are in one slot. The tags' slots lie evenly
+over the whole range. The log has one more to itself.
+"""
+
+import time
+from functools import cache
+from itertools import count
+
+from redis.crc import key_slot
+
+from cachelayer.backend import Context, Refused
+from cachelayer.errors import BackendUnavailable, CacheError, ConfigError
+from cachelayer_redis import scripts
+from cachelayer_redis.replicas import Replicas, Seen
+from cachelayer_redis.server import Endpoint, Server, pack_command
+from cachelayer_redis.transports import Transports
+
+PARTITIONS = 64
+LOG = PARTITIONS
+_SLOTS = 16384
+_REFRESH_EVERY = 5.0
+_PROBE_EVERY = 0.5
+
+
+@cache
+def _hash_tags() -> list[bytes]:
+    """The first number whose slot is in each sixty-fourth of the range."""
+    tags: dict[int, bytes] = {}
+    for tag in (b"%d" % number for number in count()):
+        tags.setdefault(key_slot(tag) * PARTITIONS // _SLOTS, tag)
+        if len(tags) == PARTITIONS:
+            break
+    return [*(tags[partition] for partition in range(PARTITIONS)), b"log"]
+
+
+class Topology:
+    def __init__(self, context: Context) -> None:
+        address = context.address
+        if not address.hosts or address.path.strip("/") not in ("", "0"):
+            raise ConfigError("a Cluster URL is redis+cluster://host:port,host:port, with no database")
+        self.cluster = cluster = Server(context, ("", 0))
+        self.prefixes = [b"%b{%b}" % (cluster.prefix, tag) for tag in _hash_tags()]
+        self.seen = Seen()
+        self.owners: list[Server | None] = []
+        self.replicas: dict[Server, Replicas] = {}
+        self.failed: dict[Server, tuple[str, float]] = {}
+        """Why each is out of use, and when it was last tried."""
+        self.spreads: dict[tuple[int, int], list[int]] = {}
+        self._reads_replicas = address.flag("read_replicas")
+        self._guides = {
+            (host, port or 6379): cluster.at((host, port or 6379)) for host, port in address.hosts
+        }
+        self._primaries: dict[Endpoint, Server] = {}
+        self._refreshed = 0.0
+
+    def guides(self) -> list[Server]:
+        """Every node that is known, for questions that any can answer."""
+        return list(self._guides.values())
+
+    def primary(self, endpoint: Endpoint) -> Server:
+        check = "EVAL", scripts.CLUSTER_CONNECT.text, 0, *self.prefixes
+        return self._primaries.get(endpoint) or self._primaries.setdefault(
+            endpoint, self.cluster.at(endpoint, check)
+        )
+
+    def moved(self, partition: int, old: Server, endpoint: Endpoint) -> None:
+        old.epoch += 1  # It may be a replica now. If it is promoted again, a new connection must check it.
+        self.owners[partition], self._refreshed = self.primary(endpoint), 0
+
+    def fail(self, node: Server, error: CacheError) -> Refused:
+        self.failed[node] = str(error), time.monotonic()
+        return Refused(str(error))
+
+    async def tend(self, transports: Transports) -> None:
+        now = time.monotonic()
+        if self.failed or now > self._refreshed + _REFRESH_EVERY:
+            await self.refresh(transports)
+        for node, (_, tried) in list(self.failed.items()):
+            if node not in self.owners:
+                del self.failed[node]
+            elif now > tried + _PROBE_EVERY:
+                try:
+                    await transports[node].execute(pack_command(("PING",)), 1)
+                    del self.failed[node]
+                except BackendUnavailable as error:
+                    self.fail(node, error)
+                    break  # One timeout is all that a heartbeat can spare.
+
+    async def refresh(self, transports: Transports) -> None:
+        failure: CacheError = BackendUnavailable(f"{self.cluster.name} has no slots assigned")
+        for endpoint, guide in list(self._guides.items()):
+            try:
+                (ranges,) = await transports[guide].execute(pack_command(("CLUSTER", "SLOTS")), 1)
+                if isinstance(ranges, Exception):
+                    if "cluster support disabled" in str(ranges):
+                        raise guide.misconfigured("is not a cluster, so the URL is redis://")
+                    raise guide.failure(ranges, connecting=True)
+                if ranges:
+                    return self._learn(ranges, endpoint[0])
+            except BackendUnavailable as error:
+                failure = error
+            self._guides[endpoint] = self._guides.pop(endpoint, guide)  # It is asked last from now on.
+        raise failure
+
+    def _learn(self, ranges: list[list], guide_host: str) -> None:  # type: ignore[type-arg]
+        owners: list[Server | None] = [None] * len(self.prefixes)
+        slots = list(map(key_slot, self.prefixes))
+        for first, last, *nodes in ranges:
+            endpoints = [((host or b"").decode() or guide_host, port) for host, port, *_ in nodes]
+            owner = self.primary(endpoints[0])
+            for partition, slot in enumerate(slots):
+                if first <= slot <= last:
+                    owners[partition] = owner
+            for endpoint in endpoints:
+                self._guides.setdefault(endpoint, self.cluster.at(endpoint))
+            if self._reads_replicas:
+                replicas = self.replicas.setdefault(owner, Replicas(self.cluster, self.seen, ("READONLY",)))
+                replicas.update(endpoints[1:])
+        for demoted in set(self.owners) - set(owners):
+            if demoted:
+                demoted.epoch += 1
+        self.owners, self.spreads, self._refreshed = owners, {}, time.monotonic()

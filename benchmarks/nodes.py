@@ -1,0 +1,103 @@
+"""Hits on three Memcached nodes, and on a cluster of three. The calls take 300 keys in turn."""
+
+from asyncio import to_thread
+from itertools import count, cycle
+
+import redis
+import redis.asyncio
+from dogpile.cache import make_region
+from pymemcache import serde
+from pymemcache.client.hash import HashClient
+
+from benchmarks.samples import LARGER, SMALL
+from benchmarks.timing import compare, heading, runner
+from cachelayer import Cache
+from tests.support.deployments import Cluster, Memcached
+
+KEYS = [f"agency:{number}:home" for number in range(300)]
+
+
+def page(key):
+    return SMALL
+
+
+async def async_page(key):
+    return SMALL
+
+
+def rows(key):
+    return LARGER["10 kB of dict rows"]
+
+
+def ours(cache):
+    names = {function.__name__: cache.cached(600)(function) for function in (page, async_page, rows)}
+    names["tagged"] = cache.cached(600, name="tagged", tags=["page:{key}"])(page)
+    cache.set_many(dict.fromkeys(KEYS, SMALL), 600)
+    for key in KEYS:
+        names["page"](key), names["tagged"](key), names["rows"](key), runner.run(names["async_page"](key))
+    new = map(str, count()).__next__
+    return names | {"cache": cache, "key": cycle(KEYS).__next__, "hundred": KEYS[:100], "new": new}
+
+
+def memcached(deployment, cache):
+    endpoints = [("127.0.0.1", node.port) for node in deployment.nodes]
+    client = HashClient(endpoints, serde=serde.pickle_serde, no_delay=True, default_noreply=False)
+    client.set_many(dict.fromkeys(KEYS, SMALL))
+    arguments = {"url": [node.address for node in deployment.nodes], "distributed_lock": True}
+    region = make_region().configure("dogpile.cache.pymemcache", expiration_time=600, arguments=arguments)
+    names = ours(cache) | {"client": client}
+    names |= {"dogpile": region.cache_on_arguments()(page), "dogpile_rows": region.cache_on_arguments()(rows)}
+    for key in KEYS:
+        names["dogpile"](key), names["dogpile_rows"](key)
+
+    heading("Memcached, three nodes")
+    compare("`cache.get`", "pymemcache HashClient", "cache.get(key())", "client.get(key())", names, 1.5)
+    compare("decorator", "pymemcache HashClient", "page(key())", "client.get(key())", names, 1.5)
+    compare("decorator", "dogpile.cache", "page(key())", "dogpile(key())", names, 2)
+    compare("decorator, with a tag", "dogpile.cache", "tagged(key())", "dogpile(key())", names, 2)
+    compare("10 kB of dict rows", "dogpile.cache", "rows(key())", "dogpile_rows(key())", names)
+    compare(
+        "`get_many` of 100",
+        "pymemcache HashClient",
+        "cache.get_many(hundred)",
+        "client.get_many(hundred)",
+        names,
+    )
+    for callers in (1, 64):
+        in_thread = "await to_thread(pooled.get, key())"
+        pooled = HashClient(endpoints, serde=serde.pickle_serde, no_delay=True, use_pooling=True)
+        more = names | {"to_thread": to_thread, "pooled": pooled}
+        compare(
+            f"async, {callers} at once",
+            "HashClient in a thread",
+            "await async_page(key())",
+            in_thread,
+            more,
+            callers=callers,
+        )
+    compare("miss and fill", "dogpile.cache with its lock", "page(new())", "dogpile(new())", names)
+
+
+def cluster(deployment, cache):
+    seed = {"host": "127.0.0.1", "port": deployment.nodes[0].port}
+    client, async_client = redis.RedisCluster(**seed), redis.asyncio.RedisCluster(**seed)
+    client.mset_nonatomic(dict.fromkeys(KEYS, str(SMALL)))
+    names = ours(cache) | {"client": client, "async_client": async_client}
+
+    heading("Redis Cluster, three nodes")
+    peer = "redis-py, bytes only"
+    compare("`cache.get`", peer, "cache.get(key())", "client.get(key())", names, 1.5)
+    compare("decorator", peer, "page(key())", "client.get(key())", names, 1.5)
+    compare("decorator, with a tag", peer, "tagged(key())", "client.get(key())", names, 1.5)
+    compare("`get_many` of 100", peer, "cache.get_many(hundred)", "client.mget_nonatomic(hundred)", names)
+    compare("async, 1 caller", peer, "await async_page(key())", "await async_client.get(key())", names)
+    compare(
+        "async, 64 callers", peer, "await async_page(key())", "await async_client.get(key())", names, 4, 64
+    )
+    runner.run(async_client.aclose())
+
+
+def main(server):
+    for kind, measure in ((Memcached, memcached), (Cluster, cluster)):
+        with kind() as deployment, Cache(deployment.url, local_entries=0) as cache:
+            measure(deployment, cache)

@@ -1,0 +1,3 @@
+"""The shipped suite, on every backend."""
+
+from cachelayer_conformance import *  # noqa: F403
