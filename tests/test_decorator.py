@@ -171,8 +171,14 @@ class Shop:
     @staticmethod
     @cache.cached(60)
     def static(number: int) -> str: return ""
+    @classmethod
+    @cache.cached(60)
+    def of_class(cls, number: int) -> str: return ""
+    @cache.cached(60)
+    async def later(self, number: int) -> str: return ""
 
 async def main() -> None:
+    assert_type((Shop.of_class(1), Shop.method(Shop(), 1), await Shop().later(1)), tuple[str, str, str])
     assert_type((plain(1), Shop().method(1), Shop.static(1), await awaited(1)), tuple[str, str, str, str])
     assert_type((plain.invalidate(1), await awaited.invalidate(1)), tuple[bool, bool])
     assert_type(await cache.aio.get_or_load("key", lambda: awaited(1), 60), str)
