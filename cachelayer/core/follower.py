@@ -137,9 +137,7 @@ class Follower:
         return missed
 
     def _subscribe(self) -> None:
-        if (
-            self._heard < self._overdue
-        ):  # A whole beat later the message still hasn't come: the feed is frozen.
+        if self._heard < self._overdue:  # A whole beat later, still no message: the feed is frozen.
             self._unsubscribe()
         self._overdue = 0
         if self._feed or self._link.down or time.monotonic() < self._subscribe_at:

@@ -53,9 +53,8 @@ class Link:
     async def replay(self, store: Store) -> None:
         while self.undelivered:
             with self._lock:
-                batch = sorted(self.undelivered.items(), key=lambda item: not item[0].startswith(FENCE))[
-                    :BATCH
-                ]
+                fences_first = sorted(self.undelivered.items(), key=lambda it: not it[0].startswith(FENCE))
+            batch = fences_first[:BATCH]
             if batch:
                 with suppress(PartlyDelivered):
                     await store.invalidate([name for name, _ in batch], False)
