@@ -1,20 +1,25 @@
 """A two-tier cache: one load per key across all processes, and invalidation that wins every race."""
 
 from cachelayer.cache import AsyncCache, Cache
+from cachelayer.core.breaker import CircuitBreaker
 from cachelayer.core.codec import register_type
 from cachelayer.core.loads import add_tags
 from cachelayer.core.stats import Stats
 from cachelayer.errors import (
     BackendUnavailable,
     CacheError,
+    CircuitOpen,
     ConfigError,
+    FlushTimeout,
     LoadTimeout,
+    Overloaded,
     UncacheableArgument,
     UncacheableValue,
 )
 from cachelayer.strategies.cached import Explanation
 from cachelayer.strategies.counter import Counter
-from cachelayer.strategies.typed import Cached
+from cachelayer.strategies.shielding import Schedule
+from cachelayer.strategies.typed import Cached, CachedBatch
 
 __all__ = [
     "AsyncCache",
@@ -22,10 +27,16 @@ __all__ = [
     "Cache",
     "CacheError",
     "Cached",
+    "CachedBatch",
+    "CircuitBreaker",
+    "CircuitOpen",
     "ConfigError",
     "Counter",
     "Explanation",
+    "FlushTimeout",
     "LoadTimeout",
+    "Overloaded",
+    "Schedule",
     "Stats",
     "UncacheableArgument",
     "UncacheableValue",

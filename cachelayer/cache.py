@@ -3,26 +3,29 @@
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, Never, Self, TypeVar, Unpack
+from typing import Any, Never, ParamSpec, Self, TypeVar, Unpack
 
 from cachelayer.backend import EVERYTHING, run
-from cachelayer.config import Options, read_config, reject_unknown, resolve
-from cachelayer.core.calls import DEFAULT_LOAD_TIMEOUT, Policy, Ttl, read_ttl
+from cachelayer.config import Options, read_config, resolve
+from cachelayer.core.breaker import Catch, CircuitBreaker
+from cachelayer.core.calls import DEFAULT_LOAD_TIMEOUT, Ttl
 from cachelayer.core.deferred import Held
 from cachelayer.core.engine import Engine
 from cachelayer.core.invalidation import invalidate
 from cachelayer.core.link import log
 from cachelayer.core.names import tag_names
 from cachelayer.core.stats import Stats, collect
-from cachelayer.errors import ConfigError
 from cachelayer.strategies import by_key
-from cachelayer.strategies.cached import CachedFunction, check_takes_result
+from cachelayer.strategies.batch import BatchFunction
+from cachelayer.strategies.cached import CachedFunction
 from cachelayer.strategies.keying import Key
+from cachelayer.strategies.options import read_options
 from cachelayer.strategies.tagging import Tags
-from cachelayer.strategies.typed import Decorator
-from cachelayer.units import Duration, to_seconds, to_shards
+from cachelayer.strategies.typed import CachedBatch, Decorator
+from cachelayer.units import Duration
 
 K = TypeVar("K")
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _warned_of_memory = False
@@ -33,7 +36,7 @@ class Cache:
 
     The URL defaults to $CACHELAYER_URL, and then to memory://. The options are `namespace` ("default"),
     `local_entries` (100,000), `local_bytes` ("64MiB"), `timeout` (0.5), `max_staleness` (1),
-    `outage_ttl`, `bus` and `pickle_secret`.
+    `outage_ttl`, `jitter` (0.1), `max_concurrent`, `max_queued` (100), `bus` and `pickle_secret`.
 
     Every method that invalidates returns whether the server took the invalidation. With `wait=True` it
     returns once no process can serve the old values, or raises `BackendUnavailable`.
@@ -73,25 +76,46 @@ class Cache:
         copy: bool = True,
         load_timeout: Duration = DEFAULT_LOAD_TIMEOUT,
         shards: int = 1,
+        refresh_ahead: float | str | None = None,
+        stale_while_revalidate: Duration | None = None,
+        stale_if_error: Duration | None = None,
+        soft_timeout: Duration | None = None,
+        fallback: Callable[..., Any] | None = None,
+        catch: Catch = Exception,
+        breaker: CircuitBreaker | None = None,
+        max_concurrent: int | None = None,
+        max_queued: int | None = None,
         **unknown: Never,
     ) -> Decorator:
         """Cache a function, a method or a coroutine function by its arguments."""
-        reject_unknown(unknown, ["ttl", *(Cache.cached.__kwdefaults__ or ())], "option")
-        if not isinstance(copy, bool):
-            raise ConfigError("copy must be True or False")
-        if when is not None:
-            check_takes_result(when, "when")
-        if callable(ttl):
-            check_takes_result(ttl, "ttl")
-        policy = Policy(read_ttl(ttl), when, to_seconds(load_timeout, "load_timeout"))
+        options = read_options(Cache.cached, locals())
 
         def decorate(function: Any, /) -> Any:
-            options: Any = {"tags": tags, "ignore": ignore, "key": key, "name": name, "version": version}
-            return CachedFunction(
-                self._engine, function, policy, copy=copy, shards=to_shards(shards), **options
-            ).decorate()
+            return CachedFunction(self._engine, function, options).decorate()
 
         return decorate
+
+    def cached_batch(
+        self,
+        ttl: Ttl,
+        *,
+        over: str | None = None,
+        absent_ttl: Duration | None = None,
+        tags: Tags = (),
+        ignore: Iterable[str] = (),
+        name: str | None = None,
+        version: int | str | None = None,
+        when: Callable[[Any], object] | None = None,
+        copy: bool = True,
+        load_timeout: Duration = DEFAULT_LOAD_TIMEOUT,
+        breaker: CircuitBreaker | None = None,
+        max_concurrent: int | None = None,
+        max_queued: int | None = None,
+        **unknown: Never,
+    ) -> Callable[[Callable[P, T]], CachedBatch[P, T]]:
+        """Cache a function that takes a list of ids and returns a dict: each id is an entry of its own."""
+        options = read_options(Cache.cached_batch, locals())
+        return lambda function: BatchFunction(self._engine, function, options, over, absent_ttl).decorate()
 
     def get(self, key: object, default: Any = None) -> Any:
         """The key's value, or `default`."""

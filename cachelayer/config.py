@@ -11,7 +11,7 @@ from typing import Any, Literal, TypedDict
 
 from cachelayer.backend import Address, Backend
 from cachelayer.errors import ConfigError
-from cachelayer.units import Duration, to_bytes, to_count, to_seconds
+from cachelayer.units import Duration, to_bytes, to_count, to_fraction, to_positive, to_seconds
 from cachelayer.urls import find_backend, parse_url
 
 _PREFIX = "CACHELAYER_"
@@ -26,6 +26,9 @@ class Options(TypedDict, total=False):
     timeout: Duration
     max_staleness: Duration
     outage_ttl: Duration
+    jitter: float | str
+    max_concurrent: int
+    max_queued: int
     bus: str
     pickle_secret: str | bytes
 
@@ -43,6 +46,9 @@ class Settings:
     timeout: float = 0.5
     max_staleness: float = 1.0
     outage_ttl: float | None = None
+    jitter: float = 0.1
+    max_concurrent: int | None = None
+    max_queued: int | None = None
     bus: Address | Literal["tracking"] | None = None
     pickle_secret: bytes | None = field(default=None, repr=False)
 
@@ -84,6 +90,9 @@ _READERS: dict[str, Callable[[object, str], Any]] = {
     "timeout": to_seconds,
     "max_staleness": to_seconds,
     "outage_ttl": to_seconds,
+    "jitter": to_fraction,
+    "max_concurrent": to_positive,
+    "max_queued": to_count,
     "bus": _to_bus,
     "pickle_secret": _to_secret,
 }

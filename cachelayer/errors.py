@@ -23,3 +23,19 @@ class BackendUnavailable(CacheError):
 
 class LoadTimeout(CacheError, TimeoutError):
     """Another caller's load of the same key took longer than `load_timeout`."""
+
+
+class Overloaded(CacheError):
+    """The load wasn't run, to spare the origin. Trying again makes sense after `retry_after` seconds."""
+
+    def __init__(self, message: str, retry_after: float = 1.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class CircuitOpen(Overloaded):
+    """The origin has been failing, so its circuit breaker refuses calls."""
+
+
+class FlushTimeout(CacheError, TimeoutError):
+    """Some writes are still unsaved. They stay in the journal."""

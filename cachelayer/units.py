@@ -77,6 +77,20 @@ def to_count(count: object, option: str) -> int:
     raise ConfigError(f"{option}={count!r:.60} must be a whole number, zero or more")
 
 
+def to_positive(count: object, option: str) -> int:
+    if (number := to_count(count, option)) == 0:
+        raise ConfigError(f"{option} must be at least 1")
+    return number
+
+
+def to_fraction(fraction: object, option: str) -> float:
+    """Read a number from 0 up to 1, or a percentage such as "80%"."""
+    match = re.fullmatch(_NUMBER + " *(%?)", str(fraction).strip()[:64])
+    if match and (number := float(match[1]) / (100 if match[2] else 1)) < 1:
+        return number
+    raise ConfigError(f"{option}={fraction!r:.60} must be a fraction below 1, such as 0.8 or '80%'")
+
+
 def to_shards(shards: object) -> int:
     if type(shards) is int and 1 <= shards <= 64:
         return shards

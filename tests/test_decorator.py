@@ -33,7 +33,7 @@ def test_explain():
     assert (before.arguments, before.tags) == ({"agency_id": 7, "tab": "home"}, ("agency:7", "{all}"))
     agency(Session(), 7)
     assert before.local_ttl is None
-    assert 590 < agency.explain(agency_id=7).local_ttl <= 600
+    assert 530 < agency.explain(agency_id=7).local_ttl <= 600
     assert agency.explain(agency_id=8).key != before.key
 
 

@@ -86,7 +86,10 @@ class MemoryStore(Store):
                 and not any(self._log.get(name, 0) > held.since for name in slot.names)
             ):
                 return Busy(held.expires - now, held.deadline - now)
-            self._leases[slot.key, slot.variant] = _Lease(owner, self._position, now + lease, now + timeout)
+            if lease:
+                self._leases[slot.key, slot.variant] = _Lease(
+                    owner, self._position, now + lease, now + timeout
+                )
             return Granted(self._position)
 
     async def renew(self, leases: Sequence[tuple[Slot, bytes, float]]) -> None:

@@ -56,7 +56,7 @@ class RedisStore(Store):
             key, tokens = b"%b%b:%b" % (self._values, slot.variant, slot.key), self._tokens
             packed = pack_command((b"MGET", key, *[tokens + name for name in slot.names]))
             count = 1
-            if self._wants_ttl:
+            if self._wants_ttl or slot.ages:
                 packed, count = pack_command((b"PTTL", key)) + packed, 2
             replies = await (
                 self._read(packed, count) if self._replicas else self._transport.execute(packed, count)
@@ -76,7 +76,8 @@ class RedisStore(Store):
         if self._read_by_script.isdisjoint([slot.variant for slot in slots]):
             keys = [b"%b%b:%b" % (self._values, slot.variant, slot.key) for slot in slots]
             names = list({name for slot in slots for name in slot.names})
-            commands = [(b"PTTL", key) for key in keys if self._wants_ttl]
+            wants_ttl = self._wants_ttl or any(slot.ages for slot in slots)
+            commands = [(b"PTTL", key) for key in keys if wants_ttl]
             commands.append((b"MGET", *keys, *[self._tokens + name for name in names]))  # type: ignore[arg-type]
             replies = await self._read(b"".join(map(pack_command, commands)), len(commands))
             self._raise_errors(replies)
@@ -118,17 +119,16 @@ class RedisStore(Store):
     async def claim(
         self, slot: Slot, owner: bytes, lease: float, timeout: float, look: bool
     ) -> Found | Granted | Busy:
-        names = b" ".join(slot.names)
-        reply = await self._run(
-            scripts.CLAIM,
-            slot.variant,
-            slot.key,
-            names,
-            owner,
-            milliseconds(lease),
-            milliseconds(timeout),
-            +look,
-        )
+        return (await self.claim_many([(slot, owner)], lease, timeout, look))[0]
+
+    async def claim_many(
+        self, slots: Sequence[tuple[Slot, bytes]], lease: float, timeout: float, look: bool
+    ) -> list[Found | Granted | Busy]:
+        terms = milliseconds(lease), milliseconds(timeout), +look
+        runs = [(slot.variant, slot.key, b" ".join(slot.names), owner, *terms) for slot, owner in slots]
+        return [*map(self._claimed, [slot for slot, _ in slots], await self._run_many(scripts.CLAIM, runs))]
+
+    def _claimed(self, slot: Slot, reply: Any) -> Found | Granted | Busy:
         if type(reply) is bytes:
             return Granted(self._seen.note(int(reply)))
         if type(reply[0]) is int:
@@ -144,8 +144,11 @@ class RedisStore(Store):
         await self._run(scripts.RENEW, self._server.channel, *arguments)
 
     async def fill(self, write: Write, owner: bytes) -> int | None:
-        reply = await self._run(scripts.FILL, *self._describe(write), owner, milliseconds(PASS_SECONDS))
-        return int(reply) if reply else None
+        return (await self.fill_many([(write, owner)]))[0]
+
+    async def fill_many(self, writes: Sequence[tuple[Write, bytes]]) -> list[int | None]:
+        runs = [(*self._describe(write), owner, milliseconds(PASS_SECONDS)) for write, owner in writes]
+        return [int(reply) if reply else None for reply in await self._run_many(scripts.FILL, runs)]
 
     async def replace(self, writes: Sequence[Write], fence: bytes) -> list[tuple[int, bool]]:
         replies = await self._run_many(scripts.REPLACE, [(*self._describe(write), fence) for write in writes])

@@ -8,7 +8,7 @@ namespace's log. A log that is lost starts again at an unrelated position. All t
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from cachelayer.errors import BackendUnavailable, ConfigError
 
@@ -116,6 +116,12 @@ class Slot:
     """The names known to cover the entry: `key` first, and `EVERYTHING` among them."""
     shards: int
     """On how many nodes to keep a copy."""
+    ages: ClassVar[bool] = False
+    """The entry may be filled again before it expires, and its readers need to know the life left."""
+
+    def is_due(self, found: "Found") -> bool:
+        """Whether that may have happened by now, in which case a copy on another node is behind."""
+        return False
 
 
 @dataclass(slots=True)
@@ -125,7 +131,7 @@ class Found:
     payload: bytes | memoryview
     names: tuple[bytes, ...]
     ttl: float
-    """The life left. May be 0 for a cache that keeps no local copies."""
+    """The life left. May be 0 if the cache keeps no local copies and the slot doesn't age."""
 
 
 @dataclass(slots=True)
@@ -236,6 +242,7 @@ class Store(Log):
 
         A lease doesn't stand in the way if the same process holds it, or if one of the slot's names
         was invalidated after it was granted. Nobody is `Busy` while a pass marker stands.
+        A `lease` of 0 only asks, and takes nothing.
         """
 
     @abstractmethod
@@ -248,6 +255,16 @@ class Store(Log):
 
         A sound write that stores nothing leaves a pass marker for `PASS_SECONDS`.
         """
+
+    async def claim_many(
+        self, slots: Sequence[tuple[Slot, bytes]], lease: float, timeout: float, look: bool
+    ) -> Sequence[Found | Granted | Busy | Refused]:
+        """`claim` for each slot and owner. A refusal that concerns only one is in the place of its answer."""
+        return [await _or_refusal(self.claim(slot, owner, lease, timeout, look)) for slot, owner in slots]
+
+    async def fill_many(self, writes: Sequence[tuple[Write, bytes]]) -> Sequence[int | Refused | None]:
+        """`fill` for each write and owner, in the same way."""
+        return [await _or_refusal(self.fill(write, owner)) for write, owner in writes]
 
     @abstractmethod
     async def replace(self, writes: Sequence[Write], fence: bytes) -> list[tuple[int, bool]]:
@@ -266,6 +283,13 @@ class Store(Log):
 
     @abstractmethod
     async def reset_counter(self, name: bytes) -> None: ...
+
+
+async def _or_refusal(operation: Coroutine[Any, Any, T]) -> T | Refused:
+    try:
+        return await operation
+    except Refused as refusal:
+        return refusal
 
 
 class Subscription(ABC):

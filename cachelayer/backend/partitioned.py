@@ -173,10 +173,10 @@ class PartitionedStore(Store):
         if chosen == first:
             return await self._read_at(first, slot)
         try:
-            if found := await self._read_at(chosen, slot):
+            if (found := await self._read_at(chosen, slot)) and not slot.is_due(found):
                 return found
-            if not (found := await self._read_at(first, slot)):
-                return None
+            if not (found := await self._read_at(first, slot)) or slot.is_due(found):
+                return found
             tokens = await self._tokens(chosen, found.names, found.ttl)
             # Still valid once the tokens exist, so any invalidation will yet delete them.
             again = await self._read_at(first, slot)
@@ -213,7 +213,7 @@ class PartitionedStore(Store):
             ):
                 return Busy(min(_POLL, expiry - now), deadline - now)
             since = await self._log.position()
-            if await partitions.swap(
+            if not lease or await partitions.swap(
                 partition, key, held, _lease(owner, since, now + lease, now + timeout), lease
             ):
                 return Granted(since)

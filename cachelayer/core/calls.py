@@ -9,6 +9,8 @@ from cachelayer.errors import ConfigError
 from cachelayer.units import Duration, to_seconds
 
 if TYPE_CHECKING:
+    from cachelayer.core.admission import Limit
+    from cachelayer.core.breaker import CircuitBreaker
     from cachelayer.core.local import Entry
 
 Ttl = Duration | Callable[[Any], Duration]
@@ -28,6 +30,7 @@ class Source:
     shared_hits: int = 0
     loads: int = 0
     coalesced: int = 0
+    stale_served: int = 0
     errors: int = 0
 
 
@@ -40,6 +43,13 @@ class Policy:
     load_timeout: float = DEFAULT_LOAD_TIMEOUT
     borrows: bool = True
     """The loader may use something that ends with its caller, such as a database session."""
+    refresh_ahead: float | None = None
+    grace: float = 0
+    """How long the server keeps an entry after it has expired."""
+    limit: "Limit | None" = None
+    breaker: "CircuitBreaker | None" = None
+    waits: bool = True
+    """False for a refresh, which is `Declined` rather than wait for a flight, a lease or a place."""
 
     def seconds(self, result: object) -> float:
         return to_seconds(self.ttl(result), "ttl(result)") if callable(self.ttl) else self.ttl

@@ -1,9 +1,10 @@
 """The parts of one cache, and their life: first use, close, fork and collection."""
 
 import os
+import random
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 
 from cachetools import LRUCache
@@ -11,9 +12,11 @@ from cachetools import LRUCache
 from cachelayer.backend import EVERYTHING, Address, Backend, Context
 from cachelayer.config import Settings
 from cachelayer.core import loads
-from cachelayer.core.calls import Source
+from cachelayer.core.admission import Admission, Turn, make_limit
+from cachelayer.core.background import Background
+from cachelayer.core.calls import Policy, Source
 from cachelayer.core.codec import Codec
-from cachelayer.core.flights import Flights
+from cachelayer.core.flights import Flight, Flights
 from cachelayer.core.follower import Follower
 from cachelayer.core.hot_keys import HotKeys
 from cachelayer.core.link import Link
@@ -24,6 +27,7 @@ from cachelayer.urls import find_backend
 
 MAX_FUNCTIONS = 10_000
 
+_random = random.Random()  # The program's own sequence is left alone.
 _engines: weakref.WeakSet["Engine"] = weakref.WeakSet()
 
 
@@ -34,6 +38,7 @@ class Engine:
         self.local = LocalTier(settings.local_entries, settings.local_bytes, clock)
         self.codec = Codec(settings.namespace, settings.pickle_secret)
         self.backend = _make_backend(settings, clock)
+        self.limit = make_limit("the cache", settings.max_concurrent, settings.max_queued)
         self.hot_keys = HotKeys()
         self.by_key = Source("")
         self.functions: LRUCache[Hashable, tuple[Source, object]] = LRUCache(MAX_FUNCTIONS)
@@ -45,6 +50,8 @@ class Engine:
     def _begin_process(self) -> None:
         self.lock = threading.Lock()
         self.flights = Flights()
+        self.admission = Admission()
+        self.background = Background(self.clock)
         self.blocking: Runtime = BlockingRuntime(self.backend.open(blocking=True))
         self.asyncio: Runtime = AsyncioRuntime(self.backend.open(blocking=False))
         self._new_follower()
@@ -52,6 +59,17 @@ class Engine:
     def _new_follower(self) -> None:
         self.follower = Follower(self.backend, self.link, self.local, self.flights)
         self._stop_follower = weakref.finalize(self, self.follower.stop)
+
+    def jittered(self, ttl: float) -> float:
+        """A little shorter, so that entries filled together don't expire together."""
+        return ttl * (1 - self.settings.jitter * _random.random())
+
+    def turn(self, runtime: Runtime, policy: Policy, flights: Collection[Flight]) -> Turn | None:
+        """A load's way to a place, or None if no limit applies to it."""
+        if not (policy.limit or self.limit):
+            return None
+        limits = tuple(filter(None, (policy.limit, self.limit)))
+        return Turn(self.admission, limits, flights, runtime.loop())
 
     async def warm_up(self, runtime: Runtime) -> None:
         """Start following the log, so that even the first result can be kept locally."""
@@ -68,6 +86,7 @@ class Engine:
     async def close(self, runtime: Runtime) -> None:
         """Deliver what is undelivered, and release the thread and the connections. Later use starts anew."""
         try:
+            await self.background.finish(runtime, self.settings.timeout)
             await self.link.replay(runtime.store)
         except BackendUnavailable as error:
             raise BackendUnavailable(f"some invalidations are still undelivered: {error}") from None
@@ -111,6 +130,7 @@ def _make_backend(settings: Settings, clock: Callable[[], float]) -> Backend:
 
 def _after_fork() -> None:
     loads.running.clear()
+    _random.seed()
     for engine in list(_engines):
         engine._after_fork()
 

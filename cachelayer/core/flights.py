@@ -20,7 +20,8 @@ from math import inf
 from typing import Any
 
 from cachelayer.backend import Slot, reaches
-from cachelayer.core.loads import current_load
+from cachelayer.core.aging import Age
+from cachelayer.core.loads import Load, current_load
 from cachelayer.core.local import Entry
 from cachelayer.core.runtime import Signal
 
@@ -40,12 +41,19 @@ class Outcome:
     error: BaseException | None = None
     stale_at: float = inf
     """When the first of the local copies that it was built from could no longer be served."""
+    ttl: float = 0
+    """Of a new value. 0 if it mustn't be kept."""
+    age: Age | None = None
+
+    @property
+    def local_life(self) -> float:
+        return self.age.local_life if self.age else self.ttl
 
 
 class Flight(Signal):
     """Set when it ends. One that ends without an outcome was abandoned, and a joiner takes over."""
 
-    __slots__ = ("claimed", "deadline", "loop", "outcome", "retry", "since", "slot", "thread")
+    __slots__ = ("claimed", "deadline", "joined_by", "loop", "outcome", "retry", "since", "slot", "thread")
 
     def __init__(self, slot: Slot, loop: asyncio.AbstractEventLoop | None, timeout: float) -> None:
         self.is_set = False
@@ -57,6 +65,7 @@ class Flight(Signal):
         self.claimed = 0
         """The ticket from before the lease was asked for."""
         self.outcome: Outcome | None = None
+        self.joined_by: tuple[Load, ...] = ()
         self.since: int | None = None
         """While the loader runs, the position at which it began."""
         self.retry: Signal | None = None
@@ -71,7 +80,7 @@ class Flight(Signal):
         if self.thread == threading.get_ident() and (loop is None or loop is not self.loop):
             return True
         load = current_load()
-        while load and load.flight is not self:
+        while load and self not in load.flights:
             load = load.parent
         return load is not None
 
@@ -95,6 +104,10 @@ class Flights:
             flight.outcome = outcome
             self._remove(flight)
             flight.set()
+
+    def note_joiner(self, flight: Flight, load: Load) -> None:
+        with self._lock:
+            flight.joined_by += (load,)
 
     def invalidate(self, names: Collection[bytes], position: int) -> None:
         """Spare later callers the wait for a load whose result they would have to refuse."""

@@ -24,6 +24,13 @@ async def invalidate(engine: Engine, runtime: Runtime, names: Sequence[bytes], w
     if held := held_for(engine):
         held.hold(names, wait)
         return True
+    return await invalidate_now(engine, runtime, names, wait)
+
+
+async def invalidate_now(
+    engine: Engine, runtime: Runtime, names: Sequence[bytes], wait: bool = False
+) -> bool:
+    """`invalidate`, whether or not a `deferred` block is open."""
     link, store, done, failure = engine.link, runtime.store, 0, None
     try:
         if names and (link.down or link.undelivered):
@@ -87,8 +94,8 @@ async def overwrite(
         current = [w for w in unshared if mark is None or not local.invalidated_since(mark, w[1].names)]
         if done < len(writes):
             _postpone(engine, fence + [call.key for call, _, _ in writes[done:]])
-    for call, outcome, write in current:
-        keep_unvouched(engine, call, outcome, write.ttl, local.mark)
+    for call, outcome, _ in current:
+        keep_unvouched(engine, call, outcome, local.mark)
     return not unshared
 
 
@@ -99,16 +106,15 @@ async def _replace(engine: Engine, runtime: Runtime, batch: Sequence[Overwrite],
     for (call, outcome, write), (position, sound) in zip(batch, answers, strict=True):
         engine.follower.invalidate_here([call.key], position)
         if sound and write.ttl and local.enabled:
-            local.admit(
-                call, outcome.value, len(outcome.payload), outcome.names, sent + write.ttl, mark, position
-            )
+            until = sent + outcome.local_life
+            local.admit(call, outcome.value, len(outcome.payload), outcome.names, until, mark, position)
 
 
-def keep_unvouched(engine: Engine, call: Call, outcome: Outcome, ttl: float, mark: int) -> Entry | None:
+def keep_unvouched(engine: Engine, call: Call, outcome: Outcome, mark: int) -> Entry | None:
     """Keep a value that the server hasn't seen, for a short while, in this process alone."""
-    if not (ttl and engine.local.enabled):
+    if not (outcome.ttl and engine.local.enabled):
         return None
-    settings, now = engine.settings, engine.clock()
+    settings, now, ttl = engine.settings, engine.clock(), outcome.ttl
     if settings.outage_ttl and engine.link.down:
         until = now + min(ttl, settings.outage_ttl)
     else:

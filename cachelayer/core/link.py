@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import count
 
 from cachelayer.backend import EVERYTHING, FENCE, PartlyDelivered, Refused, Store
+from cachelayer.core.breaker import CircuitBreaker
 from cachelayer.core.runtime import Runtime
 from cachelayer.errors import BackendUnavailable, CacheError, ConfigError
 
@@ -20,13 +21,13 @@ _LOG_EVERY = 60.0
 
 
 class Link:
-    """A few failures take the link down, and then callers stop trying. Only a heartbeat brings it up."""
+    """A few failures take the link down, and then callers stop trying. Heartbeats are the only probes."""
 
     def __init__(self, server: str, timeout: float, undelivered: Iterable[bytes] = ()) -> None:
         self._server, self._timeout = server, timeout
         self._lock, self._replaying = threading.Lock(), threading.Lock()
         self._numbers = count()
-        self._failures = 0
+        self._breaker = CircuitBreaker(_FAILURES_TO_GO_DOWN)
         self._logged: dict[str, float] = {}
         self.down: CacheError | None = None
         self.undelivered = dict.fromkeys(undelivered, -1)
@@ -79,15 +80,15 @@ class Link:
         if isinstance(error, Refused) and not conclusive:
             self.warn("an operation on %s failed: %s", error)
             return
-        self._failures += 1
-        if conclusive or self._failures >= _FAILURES_TO_GO_DOWN:
+        if self._breaker.failed(conclusive):
             if not (self.down or isinstance(error, ConfigError)):
                 log.warning("going on without the shared tier: %s", error)
             self.down = type(error)(*error.args)  # Without the traceback, which holds callers' frames.
 
     def answered(self) -> bool:
         """Note a good heartbeat, and return whether it ends an outage."""
-        was_down, self.down, self._failures = self.down, None, 0
+        self._breaker.succeeded()
+        was_down, self.down = self.down, None
         if was_down:
             self._logged.clear()
             log.warning("%s is back", self._server)

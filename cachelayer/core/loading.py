@@ -1,99 +1,165 @@
 """Running a loader, and storing what it returns unless an invalidation came in between."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from cachelayer.backend import Granted, Raised, Slot, Write
+from cachelayer.core.admission import Turn
+from cachelayer.core.aging import new_age, stamp
 from cachelayer.core.calls import Call, Policy
 from cachelayer.core.engine import Engine
 from cachelayer.core.flights import Flight, Outcome, next_ticket
 from cachelayer.core.invalidation import keep_unvouched, overwrite
-from cachelayer.core.loads import Load, current, current_load, inherit, running
+from cachelayer.core.loads import MAKESHIFT, Load, current, current_load, inherit, running
 from cachelayer.core.local import UNVOUCHED
 from cachelayer.core.names import MAX_TAGS
 from cachelayer.core.runtime import Runtime
 from cachelayer.errors import BackendUnavailable, UncacheableValue
 
 
+@dataclass(slots=True)
+class Claim:
+    """A flight's right to load: under a lease, or without one if the server is out of reach."""
+
+    flight: Flight
+    call: Call
+    owner: bytes
+    lease: Granted | None
+
+
+Loaded = list[tuple[Claim, Outcome]]
+
+
 async def load(
     engine: Engine,
     runtime: Runtime,
-    flight: Flight,
-    call: Call,
+    claims: Sequence[Claim],
     policy: Policy,
     loader: Callable[[], Any],
-    owner: bytes,
-    lease: Granted | None,
-) -> Outcome:
-    """Load for a flight: under a lease, or without one if the server is out of reach."""
+    turn: Turn | None,
+    many: bool = False,
+) -> list[Outcome]:
+    """Run the loader once. If `many`, it returns a value for each claim."""
     local, leases = engine.local, engine.follower.leases
-    since = lease.since if lease else None
-    began, mark = flight.claimed if lease else next_ticket(), local.mark
-    flight.retry, flight.since, flight.deadline = None, since or 0, time.monotonic() + policy.load_timeout
-    if lease:
-        leases.keep(owner, call, policy.load_timeout, flight.is_stalled)
-    outcome, ttl = await _produce(engine, runtime, call, policy, loader, since, flight)
-    outcome.checked = began
-    if lease:
-        leases.forget(owner)
-        checked, fill_mark, sent = next_ticket(), local.mark, engine.clock()
+    unleased, mark, since = next_ticket(), local.mark, None
+    for claim in claims:
+        flight = claim.flight
+        flight.retry, flight.since, flight.deadline = None, 0, time.monotonic() + policy.load_timeout
+        if claim.lease:
+            flight.since = since = claim.lease.since
+            leases.keep(claim.owner, claim.call, policy.load_timeout, flight.is_stalled)
+    this = Load(local, since, set(), current_load(), [claim.flight for claim in claims], turn)
+    outcomes = await _produce(engine, runtime, [claim.call for claim in claims], policy, loader, this, many)
+    leased: Loaded = []
+    unjudged: Loaded = []
+    for claim, outcome in zip(claims, outcomes, strict=True):
+        outcome.checked = claim.flight.claimed if claim.lease else unleased
+        (leased if claim.lease else unjudged).append((claim, outcome))
+    if leased:
+        unjudged += await _fill(engine, runtime, leased, policy)
+    # With no server to ask, what this process has heard is all there is to go by.
+    for claim, outcome in unjudged:
+        outcome.vouched, checked = False, next_ticket()
+        if not local.invalidated_since(mark, outcome.names):
+            outcome.checked = checked
+            outcome.entry = keep_unvouched(engine, claim.call, outcome, mark)
+    return outcomes
+
+
+async def _fill(engine: Engine, runtime: Runtime, loaded: Loaded, policy: Policy) -> Loaded:
+    """Store the results and end the leases. Return those that the server didn't judge."""
+    local, leases = engine.local, engine.follower.leases
+    unjudged: Loaded = []
+    for claim, _ in loaded:
+        leases.forget(claim.owner)
+    checked, mark, sent = next_ticket(), local.mark, engine.clock()
+    positions: Sequence[int | BackendUnavailable | None]
+    try:
+        await engine.link.clear_the_way(runtime)
+        if (error := loaded[0][1].error) and not isinstance(error, UncacheableValue):
+            await runtime.store.renew([(claim.call, claim.owner, 0) for claim, _ in loaded])
+            positions = [0] * len(loaded)
+        else:
+            positions = await runtime.store.fill_many(
+                [(_write(engine, c.call, o, policy, c.flight.since), c.owner) for c, o in loaded]
+            )
+    except BackendUnavailable as failure:
+        positions = [failure] * len(loaded)
+    for (claim, outcome), position in zip(loaded, positions, strict=True):
+        if isinstance(position, BackendUnavailable):
+            if not unjudged:
+                engine.link.failed(position)
+            leases.abandon(claim.owner, claim.call)
+            unjudged.append((claim, outcome))
+        elif position is not None:
+            outcome.checked = checked
+            if outcome.ttl and local.enabled:
+                size, until = len(outcome.payload), sent + outcome.local_life
+                outcome.entry = local.admit(
+                    claim.call, outcome.value, size, outcome.names, until, mark, position
+                )
+    return unjudged
+
+
+async def release(engine: Engine, runtime: Runtime, claims: Sequence[Claim]) -> None:
+    """End the leases of loads that won't run now."""
+    if held := [(claim.call, claim.owner, 0.0) for claim in claims if claim.lease]:
         try:
-            await engine.link.clear_the_way(runtime)
-            if outcome.error and not isinstance(outcome.error, UncacheableValue):
-                await runtime.store.renew([(call, owner, 0)])
-                position: int | None = since
-            else:
-                position = await runtime.store.fill(_write(engine, call, outcome, ttl, since), owner)
+            await runtime.store.renew(held)
         except BackendUnavailable as error:
             engine.link.failed(error)
-            leases.abandon(owner, call)
-        else:
-            if position is not None:
-                outcome.checked = checked
-                if ttl and local.enabled:
-                    outcome.entry = local.admit(
-                        call,
-                        outcome.value,
-                        len(outcome.payload),
-                        outcome.names,
-                        sent + ttl,
-                        fill_mark,
-                        position,
-                    )
-            return outcome
-    # With no server to ask, what this process has heard is all there is to go by.
-    outcome.vouched = False
-    checked = next_ticket()
-    if not local.invalidated_since(mark, outcome.names):
-        outcome.checked = checked
-        outcome.entry = keep_unvouched(engine, call, outcome, ttl, mark)
-    return outcome
 
 
 async def reload(
     engine: Engine, runtime: Runtime, call: Call, policy: Policy, loader: Callable[[], Any]
 ) -> Any:
     """Load now, while readers go on getting the old value, and then replace it everywhere."""
-    since = None
+    turn = engine.turn(runtime, policy, ())
+    try:
+        if turn and not turn.ask():
+            await turn.wait(runtime, policy.load_timeout)
+        since, mark = await position_now(engine, runtime), engine.local.mark
+        this = Load(engine.local, since, set(), current_load(), (), turn)
+        (outcome,) = await _produce(engine, runtime, [call], policy, loader, this, False)
+    finally:
+        if turn:
+            turn.end()
+    if outcome.error:
+        raise runtime.raisable(outcome.error)
+    await replace_since(engine, runtime, call, outcome, policy, since, mark)
+    inherit(outcome.names, outcome.vouched and since is not None)
+    return outcome.value
+
+
+async def position_now(engine: Engine, runtime: Runtime) -> int | None:
+    """The log's position, or None if the server can't be asked."""
     if not engine.follower.ready.is_set:
         await engine.warm_up(runtime)
     try:
         await engine.link.clear_the_way(runtime)
-        since = await runtime.store.position()
+        return await runtime.store.position()
     except BackendUnavailable as error:
         engine.link.failed(error)
-    mark = engine.local.mark
-    outcome, ttl = await _produce(engine, runtime, call, policy, loader, since, None)
-    if outcome.error:
-        raise runtime.raisable(outcome.error)
+        return None
+
+
+async def replace_since(
+    engine: Engine,
+    runtime: Runtime,
+    call: Call,
+    outcome: Outcome,
+    policy: Policy,
+    since: int | None,
+    mark: int,
+) -> bool:
+    """Invalidate the key, and store a value that was true at `since` unless it has been invalidated."""
     if since is None and engine.local.invalidated_since(mark, outcome.names):
-        ttl = 0
+        outcome.ttl = 0
     # Position 0 is before every invalidation, so a load that the server didn't see begin is void.
-    write = _write(engine, call, outcome, ttl, since or 0)
-    await overwrite(engine, runtime, [(call, outcome, write)], mark)
-    inherit(outcome.names, outcome.vouched and since is not None)
-    return outcome.value
+    write = _write(engine, call, outcome, policy, since or 0)
+    return await overwrite(engine, runtime, [(call, outcome, write)], mark)
 
 
 async def load_alone(runtime: Runtime, call: Call, loader: Callable[[], Any]) -> Outcome:
@@ -105,51 +171,67 @@ async def load_alone(runtime: Runtime, call: Call, loader: Callable[[], Any]) ->
 async def _produce(
     engine: Engine,
     runtime: Runtime,
-    call: Call,
+    calls: Sequence[Call],
     policy: Policy,
     loader: Callable[[], Any],
-    since: int | None,
-    flight: Flight | None,
-) -> tuple[Outcome, float]:
-    """Run the loader and encode its result. The TTL is 0 if the result mustn't be kept."""
-    source = call.source
-    source.loads += 1
-    this = Load(engine.local, since, set(), current_load(), flight)
-    outcome, ttl = Outcome(None, call.names, 0), 0.0
+    this: Load,
+    many: bool,
+) -> list[Outcome]:
+    """Run the loader and encode its result. An outcome's TTL is 0 if it mustn't be kept."""
+    source, outcomes, began = calls[0].source, [], engine.clock()
     running.add(this)
     token = current.set(this)
     try:
-        outcome.value = value = await runtime.call(loader)
-        outcome.payload = engine.codec.encode(value, call, source.name or "the loader")
-        if policy.when is None or policy.when(value):
-            ttl = policy.seconds(value)
+        if policy.breaker:
+            with policy.breaker.guard():
+                source.loads += 1
+                result = await runtime.call(loader)
+        else:
+            source.loads += 1
+            result = await runtime.call(loader)
+        for call, value in zip(calls, result if many else (result,), strict=True):
+            payload = engine.codec.encode(value, call, source.name or "the loader")
+            outcomes.append(outcome := Outcome(value, call.names, 0, payload))
+            if policy.when is None or policy.when(value):
+                outcome.ttl = engine.jittered(policy.seconds(value))
+                if call.ages:
+                    outcome.age = new_age(policy, outcome.ttl, engine.clock() - began)
     except (Exception, Raised) as error:
         source.errors += 1
-        outcome.error = error.args[0] if isinstance(error, Raised) else error
+        cause = error.args[0] if isinstance(error, Raised) else error
+        outcomes = [Outcome(None, call.names, 0, error=cause) for call in calls]
     finally:
+        if this.turn:
+            this.turn.end()
         running.discard(this)
         try:  # noqa: SIM105
             current.reset(token)
         except ValueError:  # Its loop was closed under it, and the collector is ending it.
             pass
-    outcome.stale_at = this.stale_at
     if this.parent:
         this.parent.stale_at = min(this.parent.stale_at, this.stale_at)
-    if this.inherited:
-        outcome.names += tuple(this.inherited.difference(call.names, [UNVOUCHED]))
-        if len(outcome.names) > MAX_TAGS + 3:
-            engine.link.warn("not caching a result on %s: %s gathered over %d tags", source.name, MAX_TAGS)
-            ttl = 0
-    if this.tainted and since is not None:
-        outcome.vouched, ttl = False, 0
-    return outcome, ttl
+    for outcome in outcomes:
+        outcome.stale_at = this.stale_at
+        if this.inherited:
+            outcome.names += tuple(this.inherited.difference(outcome.names, [UNVOUCHED]))
+            if len(outcome.names) > MAX_TAGS + 3:
+                engine.link.warn(
+                    "not caching a result on %s: %s gathered over %d tags", source.name, MAX_TAGS
+                )
+                outcome.ttl = 0
+            if MAKESHIFT in this.inherited:
+                outcome.ttl = 0
+        if this.tainted and this.since is not None:
+            outcome.vouched, outcome.ttl = False, 0
+    return outcomes
 
 
-def _write(engine: Engine, call: Call, outcome: Outcome, ttl: float, since: int | None) -> Write:
-    fits = ttl and len(outcome.payload) <= engine.backend.max_value_bytes
+def _write(engine: Engine, call: Call, outcome: Outcome, policy: Policy, since: int | None) -> Write:
+    payload, life = bytes(outcome.payload), outcome.ttl
+    if life and outcome.age:
+        life += policy.grace
+        payload = stamp(outcome.age, life) + payload
+    fits = life and len(payload) <= engine.backend.max_value_bytes
     return Write(
-        Slot(call.key, call.variant, outcome.names, call.shards),
-        bytes(outcome.payload) if fits else None,
-        ttl,
-        since,
+        Slot(call.key, call.variant, outcome.names, call.shards), payload if fits else None, life, since
     )

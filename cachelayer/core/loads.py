@@ -1,10 +1,19 @@
 """The load that the running code belongs to, and the tags that it gathers."""
 
-from contextvars import ContextVar
+from collections.abc import Collection
+from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
 from math import inf
+from typing import TYPE_CHECKING
 
 from cachelayer.core.names import tag_names
+
+if TYPE_CHECKING:
+    from cachelayer.core.admission import Turn
+    from cachelayer.core.flights import Flight
+
+MAKESHIFT = b"!"
+"""Inherited like a tag from a value that will do for now, such as a stale one. Nothing with it is stored."""
 
 
 @dataclass(slots=True, eq=False)
@@ -15,7 +24,8 @@ class Load:
     """The log's position before the loader began. None if the server couldn't be asked."""
     inherited: set[bytes]
     parent: "Load | None"
-    flight: object
+    flights: Collection["Flight"]
+    turn: "Turn | None"
     tainted: bool = False
     """It used a value that the server never vouched for."""
     stale_at: float = inf
@@ -37,6 +47,18 @@ def inherit(names: tuple[bytes, ...], vouched: bool = True) -> None:
         load.inherited.update(names[1:])
         if not vouched:
             load.tainted = True
+
+
+def note_makeshift() -> None:
+    if load := current_load():
+        load.inherited.add(MAKESHIFT)
+
+
+def context_of_its_own() -> Context:
+    """The caller's context variables, for work that is no part of the caller's load."""
+    context = copy_context()
+    context.run(current.set, None)
+    return context
 
 
 def add_tags(*tags: str) -> None:

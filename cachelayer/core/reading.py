@@ -10,52 +10,69 @@ from functools import partial
 from typing import Any
 
 from cachelayer.backend import Busy, Found, Granted
+from cachelayer.core.admission import Turn
+from cachelayer.core.aging import AgingCall
 from cachelayer.core.calls import Call, Policy
 from cachelayer.core.codec import OtherRelease, Unreadable
 from cachelayer.core.engine import Engine
 from cachelayer.core.flights import Flight, Outcome, next_ticket
 from cachelayer.core.hot_keys import SAMPLE_EVERY
-from cachelayer.core.loading import load, load_alone
-from cachelayer.core.loads import inherit, running
+from cachelayer.core.loading import Claim, load, load_alone, release
+from cachelayer.core.loads import current_load, inherit, running
 from cachelayer.core.runtime import Runtime, Signal
-from cachelayer.errors import BackendUnavailable, LoadTimeout
+from cachelayer.errors import BackendUnavailable, LoadTimeout, Overloaded
 
 _POLL_WITH_MESSAGES = 1.0
 _POLL_WITHOUT = 0.05
 _SERVER_CLOCK_STEP = 0.005  # So that a lease that ends with its timeout isn't mistaken for a death.
 
 
+class Declined(Exception):
+    """A refresh would have had to wait."""
+
+
 async def read(
     engine: Engine, runtime: Runtime, call: Call, policy: Policy, loader: Callable[[], Any]
 ) -> Any:
     """Return the call's value, loading it if nobody has."""
+    return deliver(runtime, await obtain(engine, runtime, call, policy, loader))
+
+
+def deliver(runtime: Runtime, outcome: Outcome) -> Any:
+    if running:
+        inherit(outcome.names, outcome.vouched)
+    if outcome.error:
+        raise runtime.raisable(outcome.error)
+    return outcome.value
+
+
+async def obtain(
+    engine: Engine, runtime: Runtime, call: Call, policy: Policy, loader: Callable[[], Any]
+) -> Outcome:
     arrived = next_ticket()
     loop, give_up = runtime.loop(), None
     while True:
         mine = Flight(call, loop, policy.load_timeout)
         flight = engine.flights.join(mine)
         if flight is mine:
-            outcome = await _lead(engine, runtime, mine, call, policy, loader)
-            break
+            return await _lead(engine, runtime, mine, call, policy, loader)
+        if not policy.waits:
+            raise Declined
         if flight.would_deadlock(loop):
-            outcome = await look_up(engine, runtime, call) or await load_alone(runtime, call, loader)
-            break
+            return await look_up(engine, runtime, call) or await load_alone(runtime, call, loader)
+        if running and (outer := current_load()):
+            engine.flights.note_joiner(flight, outer)
+            engine.admission.dispatch()
         give_up = give_up or mine.deadline
         while not (flight.is_set or flight.is_stalled()):
             if (left := min(give_up, flight.deadline) - time.monotonic()) <= 0:
-                raise _timeout(call, policy)
+                return _timed_out(call, policy)
             await runtime.wait(
                 flight, left if flight.loop in (None, loop) else min(left, _POLL_WITH_MESSAGES)
             )
         if flight.outcome and arrived < flight.outcome.checked:
             call.source.coalesced += 1
-            outcome = _own_copy(engine, call, flight.outcome)
-            break
-    if running:
-        inherit(outcome.names, outcome.vouched)
-    if outcome.error:
-        raise runtime.raisable(outcome.error)
-    return outcome.value
+            return own_copy(engine, call, flight.outcome)
 
 
 async def _lead(
@@ -65,10 +82,14 @@ async def _lead(
     flights, source, outcome, reachable, leading = engine.flights, call.source, None, True, True
     try:
         # The last flight may have ended since this caller missed the local tier.
-        if call.local_key in source.table and (entry := engine.local.hit(source, call.local_key)):
+        if (
+            call.local_key in source.table
+            and policy.waits
+            and (entry := engine.local.hit(source, call.local_key))
+        ):
             return Outcome(entry.take(), entry.names, 0)
         # A claim returns a hit too. It costs more than a read, but saves a miss one round trip.
-        if not source.missed_last:
+        if not (source.missed_last or call.ages):
             try:
                 outcome = await _fetch(engine, runtime, call)
             except BackendUnavailable as error:
@@ -97,31 +118,57 @@ async def _claim_and_load(
     loader: Callable[[], Any],
     reachable: bool,
 ) -> Outcome:
-    leases = engine.follower.leases
-    owner = leases.new_owner()
-    slot, answer = call, None
+    leases, turn = engine.follower.leases, engine.turn(runtime, policy, (flight,))
+    claim, outcome = Claim(flight, call, leases.new_owner(), None), None
     try:
-        if reachable:
-            slot, answer = await _claim(engine, runtime, flight, call, policy, owner)
-        if isinstance(answer, Outcome):
-            outcome = answer
-        else:
+        while not (reachable and (outcome := await _claim(engine, runtime, claim, call, policy, turn))):
             call.source.missed_last = True
-            outcome = await load(engine, runtime, flight, slot, policy, loader, owner, answer)
+            if not (turn or policy.breaker) or await may_load(engine, runtime, [claim], policy, turn):
+                (outcome,) = await load(engine, runtime, [claim], policy, loader, turn)
+                break
+    except Overloaded as refusal:
+        if not policy.waits:
+            raise Declined from refusal
+        outcome = Outcome(None, call.names, next_ticket(), error=refusal)
     except BaseException:
         if reachable and not engine.link.down:
-            leases.abandon(owner, slot)
+            leases.abandon(claim.owner, claim.call)
         raise
+    finally:
+        if turn:
+            turn.end()
+    assert outcome
     engine.flights.end(flight, outcome)
     return outcome
 
 
+async def may_load(
+    engine: Engine, runtime: Runtime, claims: list[Claim], policy: Policy, turn: Turn | None
+) -> bool:
+    """Pass the breaker and the limits, or raise `Overloaded`. False after a wait in the queue: claim anew.
+
+    A queued load holds no lease, so a process that has room can do it instead.
+    """
+    try:
+        if policy.breaker:
+            policy.breaker.check()
+        if turn is None or turn.ask(policy.waits):
+            return True
+    except Overloaded:
+        await release(engine, runtime, claims)
+        raise
+    await release(engine, runtime, claims)
+    await turn.wait(runtime, policy.load_timeout)
+    return False
+
+
 async def _claim(
-    engine: Engine, runtime: Runtime, flight: Flight, call: Call, policy: Policy, owner: bytes
-) -> tuple[Call, Outcome | Granted | None]:
-    """Wait for the value or for the lease. None means that the server can't give either."""
-    link, store, timeout = engine.link, runtime.store, policy.load_timeout
-    slot, look, waited, give_up = call, True, False, flight.deadline
+    engine: Engine, runtime: Runtime, claim: Claim, call: Call, policy: Policy, turn: Turn | None
+) -> Outcome | None:
+    """Wait for the value, or for the lease, which goes into `claim`. The server may give neither."""
+    link, flight, timeout = engine.link, claim.flight, policy.load_timeout
+    look, waited, give_up = True, False, flight.deadline
+    claim.call, claim.lease, term = call, None, engine.follower.leases.first_term(timeout)
     if not engine.follower.ready.is_set:
         await engine.warm_up(runtime)
     while True:
@@ -130,28 +177,40 @@ async def _claim(
         try:
             if link.down or link.undelivered:
                 await link.clear_the_way(runtime)
-            answer = await store.claim(slot, owner, engine.follower.leases.first_term(timeout), timeout, look)
+            answer = await runtime.store.claim(claim.call, claim.owner, term, timeout, look)
         except BackendUnavailable as error:
             link.failed(error)
-            return slot, None
+            return None
         if isinstance(answer, Granted):
-            flight.claimed = ticket
-            return slot, answer
+            flight.claimed, claim.lease = ticket, answer
+            if look or not call.ages:
+                return None
+            look = True  # Another process may have ended its refresh between the look and the lease.
+            continue
         if isinstance(answer, Busy):
-            look = waited = True
+            if not policy.waits:
+                raise Declined
+            if turn:
+                turn.end()
+            look, waited, claim.lease = True, True, None
             flight.deadline = min(give_up, began + answer.timeout_left)
             poll = _POLL_WITH_MESSAGES if engine.follower.hears_messages else _POLL_WITHOUT
             await runtime.wait(retry, min(answer.ask_again_in, poll, flight.deadline - began))
             if time.monotonic() >= flight.deadline - _SERVER_CLOCK_STEP:
-                return slot, Outcome(None, call.names, next_ticket(), error=_timeout(call, policy))
+                return _timed_out(call, policy)
             continue
         try:
-            return slot, _accept(engine, slot, answer, ticket, mark, sent, waited)
-        except OtherRelease as other:
-            look = slot is call
-            slot = _beside(call, other) if look else slot
-        except Unreadable:
+            outcome = accept(engine, claim.call, answer, ticket, mark, sent, waited)
+        except Unreadable as why:
+            if claim.lease:
+                return None
             look = False
+            if isinstance(why, OtherRelease) and claim.call is call:
+                claim.call, look = beside(call, why), True
+        else:
+            if claim.lease:
+                await release(engine, runtime, [claim])
+            return outcome
 
 
 async def look_up(engine: Engine, runtime: Runtime, call: Call) -> Outcome | None:
@@ -160,7 +219,7 @@ async def look_up(engine: Engine, runtime: Runtime, call: Call) -> Outcome | Non
         try:
             return await _fetch(engine, runtime, call)
         except OtherRelease as other:
-            return await _fetch(engine, runtime, _beside(call, other))
+            return await _fetch(engine, runtime, beside(call, other))
     except BackendUnavailable as error:
         engine.link.failed(error)
     except Unreadable:
@@ -181,7 +240,7 @@ async def look_up_many(engine: Engine, runtime: Runtime, calls: list[Call]) -> l
     outcomes: list[Outcome | None] = []
     for call, found in zip(calls, answers, strict=True):
         try:
-            outcomes.append(_accept(engine, call, found, ticket, mark, sent) if found else None)
+            outcomes.append(accept(engine, call, found, ticket, mark, sent) if found else None)
         except Unreadable:
             outcomes.append(await look_up(engine, runtime, call))
     return outcomes
@@ -194,15 +253,20 @@ async def _fetch(engine: Engine, runtime: Runtime, call: Call) -> Outcome | None
     if link.down or link.undelivered:
         await link.clear_the_way(runtime)
     found = await runtime.store.read(call)
-    return _accept(engine, call, found, ticket, mark, sent) if found else None
+    return accept(engine, call, found, ticket, mark, sent) if found else None
 
 
-def _accept(
+def accept(
     engine: Engine, call: Call, found: Found, ticket: int, mark: int, sent: float, waited: bool = False
 ) -> Outcome:
     """Decode a shared hit, and keep it locally. The ticket, mark and time are from before the read."""
-    source, payload, entry = call.source, found.payload, None
+    source, payload, life, entry, age = call.source, found.payload, found.ttl, None, None
+    if isinstance(call, AgingCall):
+        payload, age = call.open(found)
+        life = age.local_life
     value = engine.codec.decode(payload, call)
+    if age and life <= 0:
+        return Outcome(value, found.names, ticket, payload, age=age)
     source.missed_last = False
     if waited:
         source.coalesced += 1
@@ -211,16 +275,16 @@ def _accept(
         if source.shared_hits % SAMPLE_EVERY == 0:
             engine.hot_keys.sample(call.key)
     if engine.local.enabled:
-        entry = engine.local.admit(call, value, len(payload), found.names, sent + found.ttl, mark)
-    return Outcome(value, found.names, ticket, payload, entry)
+        entry = engine.local.admit(call, value, len(payload), found.names, sent + life, mark)
+    return Outcome(value, found.names, ticket, payload, entry, age=age)
 
 
-def _beside(call: Call, other: OtherRelease) -> Call:
+def beside(call: Call, other: OtherRelease) -> Call:
     """Where this release keeps its value while another release's is in the usual place."""
     return replace(call, variant=call.variant + other.variant)
 
 
-def _own_copy(engine: Engine, call: Call, shared: Outcome) -> Outcome:
+def own_copy(engine: Engine, call: Call, shared: Outcome) -> Outcome:
     entry = shared.entry
     if shared.error or not call.source.copy:
         return shared
@@ -232,8 +296,7 @@ def _own_copy(engine: Engine, call: Call, shared: Outcome) -> Outcome:
     )
 
 
-def _timeout(slot: Call, policy: Policy) -> LoadTimeout:
-    what = slot.source.name or "get_or_load"
-    return LoadTimeout(
-        f"another caller's load in {what} has run past load_timeout ({policy.load_timeout:g} s)"
-    )
+def _timed_out(call: Call, policy: Policy) -> Outcome:
+    what = call.source.name or "get_or_load"
+    problem = f"another caller's load in {what} has run past load_timeout ({policy.load_timeout:g} s)"
+    return Outcome(None, call.names, next_ticket(), error=LoadTimeout(problem))

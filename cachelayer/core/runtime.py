@@ -13,7 +13,8 @@ from contextlib import suppress
 from inspect import isawaitable
 from typing import Any, TypeVar
 
-from cachelayer.backend import Raised, Store
+from cachelayer.backend import Raised, Store, run
+from cachelayer.core.loads import context_of_its_own
 
 T = TypeVar("T")
 
@@ -65,6 +66,10 @@ class Runtime(ABC):
     async def detach(self, flow: Coroutine[Any, Any, T], done: Callable[[], None]) -> T:
         """Run a flow that goes on if this caller is cancelled. Call `done` however it ends."""
 
+    @abstractmethod
+    def spawn(self, flow: Coroutine[Any, Any, None], done: Callable[[], None]) -> None:
+        """Begin a flow that nobody waits for. Call `done` however it ends."""
+
 
 class BlockingRuntime(Runtime):
     def loop(self) -> None:
@@ -98,6 +103,17 @@ class BlockingRuntime(Runtime):
         try:
             return await flow
         finally:
+            done()
+
+    def spawn(self, flow: Coroutine[Any, Any, None], done: Callable[[], None]) -> None:
+        arguments = run, self.detach(flow, done)
+        try:
+            threading.Thread(
+                target=context_of_its_own().run, args=arguments, name="cachelayer-job", daemon=True
+            ).start()
+        except RuntimeError:  # Out of threads, or the interpreter is exiting.
+            arguments[1].close()
+            flow.close()
             done()
 
 
@@ -143,11 +159,16 @@ class AsyncioRuntime(Runtime):
         return error
 
     async def detach(self, flow: Coroutine[Any, Any, T], done: Callable[[], None]) -> T:
+        return await asyncio.shield(self._keep(asyncio.create_task(flow), done))
+
+    def spawn(self, flow: Coroutine[Any, Any, None], done: Callable[[], None]) -> None:
+        self._keep(asyncio.create_task(flow, context=context_of_its_own()), done)
+
+    def _keep(self, task: asyncio.Task[T], done: Callable[[], None]) -> asyncio.Task[T]:
         def finished(task: asyncio.Task[T]) -> None:
             self._tasks.discard(task)
             done()
 
-        task = asyncio.create_task(flow)
         self._tasks.add(task)
         task.add_done_callback(finished)
-        return await asyncio.shield(task)
+        return task

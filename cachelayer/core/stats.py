@@ -50,7 +50,7 @@ def sum_up(sources: list[Source]) -> Stats:
         shared_hits=sum(source.shared_hits for source in sources),
         loads=sum(source.loads for source in sources),
         coalesced=sum(source.coalesced for source in sources),
-        stale_served=0,
+        stale_served=sum(source.stale_served for source in sources),
         errors=sum(source.errors for source in sources),
         local_entries=len(entries),
         local_bytes=sum(entry.size for entry in entries),

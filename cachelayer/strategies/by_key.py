@@ -94,8 +94,9 @@ async def set_many(
         call = _call(engine, local_key(key), names)
         payload = engine.codec.encode(value, call, "set()")
         fits = len(payload) <= engine.backend.max_value_bytes
-        write = Write(call, payload if fits else None, policy.seconds(value), None)
-        writes.append((call, Outcome(value, call.names, 0, payload), write))
+        life = engine.jittered(policy.seconds(value))
+        write = Write(call, payload if fits else None, life, None)
+        writes.append((call, Outcome(value, call.names, 0, payload, ttl=life), write))
     return await overwrite(engine, runtime, writes)
 
 

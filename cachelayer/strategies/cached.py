@@ -2,30 +2,31 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Coroutine, Hashable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Coroutine, Hashable
+from dataclasses import dataclass
 from typing import Any, cast
 
 from cachelayer.backend import EVERYTHING, run
-from cachelayer.core.calls import Call, Policy, Source
+from cachelayer.core.aging import AgingCall
+from cachelayer.core.calls import Call, Source
 from cachelayer.core.engine import Engine
 from cachelayer.core.invalidation import invalidate
 from cachelayer.core.keys import digest, freeze
 from cachelayer.core.loading import reload
-from cachelayer.core.names import call_name, check_tags, function_name, tag_name
+from cachelayer.core.names import call_name, function_name, tag_name
 from cachelayer.core.reading import read
 from cachelayer.core.runtime import Runtime
 from cachelayer.core.stats import Stats, sum_up
 from cachelayer.errors import ConfigError
 from cachelayer.strategies.identity import Identity, fingerprint_of, identify
-from cachelayer.strategies.keying import Key, Keying
+from cachelayer.strategies.keying import Keying
 from cachelayer.strategies.methods import Method
+from cachelayer.strategies.options import BARE_DECORATOR, Options, is_async
 from cachelayer.strategies.parameters import Arguments, Parameters
+from cachelayer.strategies.shielding import Schedule, Shield
 from cachelayer.strategies.stacked import is_stacked, stacked_look_up, wrap_stacked
 from cachelayer.strategies.tagging import Tags, make_tagger
 from cachelayer.strategies.wrapper import compile_wrapper
-
-BARE_DECORATOR = "@cache.cached(ttl=...) needs its parentheses, and a function below it"
 
 
 @dataclass(frozen=True)
@@ -47,41 +48,47 @@ class Explanation:
 class CachedFunction:
     """Everything about a cached function but its local hit."""
 
+    _kind = "cached"
+
     def __init__(
         self,
         engine: Engine,
         function: Callable[..., Any],
-        policy: Policy,
-        *,
-        tags: Tags,
-        ignore: Iterable[str],
-        key: Key,
-        name: str | None,
-        version: object,
-        copy: bool,
-        shards: int,
+        options: Options,
     ) -> None:
         _check_cacheable(function)
-        if not isinstance(version, int | str | None):
-            raise ConfigError("version must be a whole number or a string")
-        identity = identify(function, name)
-        tags = tags if callable(tags) else check_tags(tags)
-        self._engine, self._function, self._shards = engine, function, shards
-        self._is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        identity, key = identify(function, options.name), options.key
+        self._engine, self._function, self._shards = engine, function, options.shards
+        self._is_async = is_async(function)
         self._parameters = Parameters(function, identity.name)
-        self._keying = keying = Keying(self._parameters, ignore, key)
+        self._keying = keying = Keying(self._parameters, options.ignore, key)
+        tags = self._tags(options)
         self._tagger = make_tagger(keying, tags) if tags else None
-        self._policy = replace(policy, borrows=bool(keying.ignored or key))
+        self._policy = policy = options.policy_for(identity.name, borrows=bool(keying.ignored or key))
+        ages = bool(policy.refresh_ahead or policy.grace)
+        self._call_type = AgingCall if ages else Call
+        self._shield = Shield(engine, policy, options.cover) if ages or options.fallback else None
+        self._fallback = None
+        if options.fallback:
+            if is_async(options.fallback) and not self._is_async:
+                raise ConfigError(f"{identity.name} isn't async, so its fallback can't be")
+            self._fallback, _ = self._parameters.adapt(options.fallback, "fallback")
         self._name = function_name(identity.name)
         self._look_up = stacked_look_up(function, keying) if is_stacked(function) else keying.look_up
         self._has_facet = is_stacked(function) or keying.unkeyed_owner is not None
         # Entries made under other options can't be trusted to mean the same.
-        options = version, keying.ignored, *map(fingerprint_of, (key, tags, policy.when))
-        self._variant = digest((*identity.fingerprint, freeze(options)), 6)
+        meaning = options.version, keying.ignored, ages, *map(fingerprint_of, (key, tags, policy.when))
+        self._variant = digest((*identity.fingerprint, freeze(meaning), self._kind), 6)
         with engine.lock:
-            fresh = Source(identity.name, copy), identity
-            self._source, earlier = engine.functions.setdefault((self._name, self._variant, copy), fresh)
+            fresh, known_as = (
+                (Source(identity.name, options.copy), identity),
+                (self._name, self._variant, options.copy),
+            )
+            self._source, earlier = engine.functions.setdefault(known_as, fresh)
         identity.check_same(cast(Identity, earlier))
+
+    def _tags(self, options: Options) -> Tags:
+        return options.tags
 
     def decorate(self) -> Any:
         miss = self._miss_async if self._is_async else self._miss
@@ -90,6 +97,9 @@ class CachedFunction:
             wrapper = wrap_stacked(self._function, self._look_up, *parts)
         else:
             wrapper = compile_wrapper(self._keying, *parts)
+        return self._dress(wrapper)
+
+    def _dress(self, wrapper: Callable[..., Any]) -> Any:
         functools.update_wrapper(wrapper, self._function)
         vars(wrapper).update(self._extras())
         return Method.of(wrapper, self._extras) if self._parameters.names[:1] == ["self"] else wrapper
@@ -104,7 +114,9 @@ class CachedFunction:
                 # With **kwargs it could also be one of the call's own arguments.
                 spellings = [dict(kwargs)] * any(p.kind is p.VAR_KEYWORD for p in keying.keyed) + [kwargs]
                 wait = kwargs.pop("wait")
-            keys = [keying.local_key(keying.bind(instance, args, keywords)) for keywords in spellings]
+            keys = [
+                key for keywords in spellings for key in self._keys(keying.bind(instance, args, keywords))
+            ]
             return await invalidate(engine, runtime, [call_name(self._name, key) for key in keys], wait)
 
         async def invalidate_all(runtime: Runtime, /, *, wait: bool = False) -> bool:
@@ -115,6 +127,15 @@ class CachedFunction:
             loader = functools.partial(self._function, *instance, *args, **kwargs)
             return await reload(engine, runtime, self._call(key, arguments), self._policy, loader)
 
+        def keep_warm(*args: Any, **kwargs: Any) -> Schedule:
+            if not (self._shield and self._policy.refresh_ahead):
+                raise ConfigError(f"keep_warm needs refresh_ahead on {self._source.name}, such as 0.8")
+            call = cast(AgingCall, self._call(*self._look_up(instance + args, kwargs)))
+            loader = functools.partial(self._function, *instance, *args, **kwargs)
+            if self._is_async:
+                engine.asyncio.loop()  # Raises if none is running.
+            return self._shield.keep_warm(engine.asyncio if self._is_async else engine.blocking, call, loader)
+
         def explain(*args: Any, **kwargs: Any) -> Explanation:
             return self._explain(keying.bind(instance, args, kwargs))
 
@@ -124,6 +145,7 @@ class CachedFunction:
         flows = {"invalidate": invalidate_call, "invalidate_all": invalidate_all, "refresh": refresh}
         return {
             "explain": explain,
+            "keep_warm": keep_warm,
             "stats": stats,
             **{name: self._expose(flow) for name, flow in flows.items()},
         }
@@ -137,15 +159,26 @@ class CachedFunction:
 
         return awaited if self._is_async else blocking
 
+    def _keys(self, arguments: Arguments) -> list[Hashable]:
+        return [self._keying.local_key(arguments)]
+
     def _miss(self, key: Hashable, arguments: Arguments, loader: Callable[[], Any] | None = None) -> Any:
-        engine, call = self._engine, self._call(key, arguments)
-        return run(read(engine, engine.blocking, call, self._policy, loader or self._loader(arguments)))
+        return run(self._read(self._engine.blocking, key, arguments, loader))
 
     def _miss_async(
         self, key: Hashable, arguments: Arguments, loader: Callable[[], Any] | None = None
     ) -> Coroutine[Any, Any, Any]:
-        engine, call = self._engine, self._call(key, arguments)
-        return read(engine, engine.asyncio, call, self._policy, loader or self._loader(arguments))
+        return self._read(self._engine.asyncio, key, arguments, loader)
+
+    def _read(
+        self, runtime: Runtime, key: Hashable, arguments: Arguments, loader: Callable[[], Any] | None
+    ) -> Coroutine[Any, Any, Any]:
+        call, loader = self._call(key, arguments), loader or self._loader(arguments)
+        if self._shield is None:
+            return read(self._engine, runtime, call, self._policy, loader)
+        return self._shield.read(
+            runtime, call, loader, self._fallback and functools.partial(self._fallback, arguments)
+        )
 
     def _call(self, local_key: Any, arguments: Arguments) -> Call:
         """A facet, such as the subclass, tells values apart without hiding them from an invalidation."""
@@ -157,7 +190,7 @@ class CachedFunction:
         names: tuple[bytes, ...] = (name, EVERYTHING, self._name)
         if self._tagger:
             names = (*names, *map(tag_name, self._tagger(arguments)))
-        return Call(name, variant, names, self._shards, self._source, local_key)
+        return self._call_type(name, variant, names, self._shards, self._source, local_key)
 
     def _loader(self, arguments: Arguments) -> Callable[[], Any]:
         if self._parameters.all_positional:
@@ -177,16 +210,6 @@ class CachedFunction:
             tags=tuple(self._tagger(arguments)) if self._tagger else (),
             local_ttl=left if left > 0 else None,
         )
-
-
-def check_takes_result(function: object, option: str) -> None:
-    try:
-        inspect.signature(function).bind(None)  # type: ignore[arg-type]
-    except TypeError:
-        hint = f": {BARE_DECORATOR}" if option == "ttl" else ""
-        raise ConfigError(f"{option} must be a function of one argument, the result{hint}") from None
-    except ValueError:  # Some built-ins have no signature.
-        pass
 
 
 def _check_cacheable(function: object) -> None:

@@ -5,6 +5,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overloa
 
 from cachelayer.core.stats import Stats
 from cachelayer.strategies.cached import Explanation
+from cachelayer.strategies.shielding import Schedule
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -13,24 +14,41 @@ S = TypeVar("S")
 R_co = TypeVar("R_co", covariant=True)
 
 
-class Cached(Protocol[P, R_co]):
+class CachedBatch(Protocol[P, R_co]):
     __name__: str
     __wrapped__: Callable[..., Any]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
-    def refresh(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
-    def explain(self, *args: Any, **kwargs: Any) -> Explanation: ...
     def stats(self) -> Stats: ...
 
     @overload
-    def invalidate(self: "Cached[P, Awaitable[object]]", *args: Any, **kwargs: Any) -> Awaitable[bool]: ...
+    def invalidate(
+        self: "CachedBatch[P, Awaitable[object]]", *args: Any, **kwargs: Any
+    ) -> Awaitable[bool]: ...
     @overload
     def invalidate(self, *args: Any, **kwargs: Any) -> bool: ...
 
     @overload
-    def invalidate_all(self: "Cached[P, Awaitable[object]]", *, wait: bool = False) -> Awaitable[bool]: ...  # type: ignore[overload-overlap]
+    def invalidate_all(  # type: ignore[overload-overlap]
+        self: "CachedBatch[P, Awaitable[object]]", *, wait: bool = False
+    ) -> Awaitable[bool]: ...
     @overload
     def invalidate_all(self, *, wait: bool = False) -> bool: ...
+
+    @overload
+    def __get__(self, instance: None, owner: type, /) -> Self: ...
+    @overload
+    def __get__(
+        self: "CachedBatch[Concatenate[S, Q], R]", instance: S, owner: type | None = None, /
+    ) -> "CachedBatch[Q, R]": ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None, /) -> Self: ...
+
+
+class Cached(CachedBatch[P, R_co], Protocol[P, R_co]):
+    def refresh(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+    def keep_warm(self, *args: P.args, **kwargs: P.kwargs) -> Schedule: ...
+    def explain(self, *args: Any, **kwargs: Any) -> Explanation: ...
 
     @overload
     def __get__(self, instance: None, owner: type, /) -> Self: ...

@@ -51,4 +51,4 @@ def test_a_half_second_ttl_expires_on_time(cache, other):
         if values == (None, None):
             break
         assert asked < stored + 0.502
-    assert time.monotonic() >= began + 0.5
+    assert time.monotonic() >= began + 0.45  # Jitter takes a tenth at most.

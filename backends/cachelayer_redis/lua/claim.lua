@@ -26,6 +26,7 @@ if lease then
     return {left, deadline - time}
   end
 end
+if lease_ms == '0' then return position end
 -- A full server grants the load without a lease, as it couldn't store the result for others anyway.
 local waited = lease and string.find(lease, ' waited$') and ' waited' or ''
 redis.pcall('SET', lease_key, owner .. ' ' .. position .. ' ' .. digits(time + timeout_ms) .. waited, 'PX', lease_ms)

@@ -1,0 +1,68 @@
+"""The refreshes that this process is running: one for a key, and only so many at once."""
+
+import threading
+import time
+from collections.abc import Callable, Hashable
+
+from cachetools import LRUCache
+
+from cachelayer.core.flights import Outcome
+from cachelayer.core.runtime import Runtime, Signal
+
+MAX_RUNNING = 64
+_MAX_RESTING = 10_000
+
+
+class Job(Signal):
+    """Set when it ends."""
+
+    __slots__ = ("began", "failed", "key", "outcome")
+
+    def __init__(self, key: Hashable) -> None:
+        super().__init__()
+        self.key, self.began, self.failed = key, time.monotonic(), False
+        self.outcome: Outcome | None = None
+        """For the caller that began it, and no other."""
+
+
+class Background:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._lock = threading.RLock()  # The collector may end an abandoned job while this is held.
+        self._latest: dict[Hashable, Job] = {}
+        self._running: set[Job] = set()
+        self._resting: LRUCache[Hashable, float] = LRUCache(_MAX_RESTING)
+        self.schedules: set[Signal] = set()
+        """Setting one stops its schedule."""
+
+    def join(self, mine: Job, timeout: float) -> Job | None:
+        """Return the key's job, which is `mine` if the caller is to run it. None if none may begin now."""
+        with self._lock:
+            job = self._latest.get(mine.key)
+            if job and mine.began < job.began + timeout:
+                return job
+            if len(self._running) >= MAX_RUNNING or self._clock() < self._resting.get(mine.key, 0):
+                return None
+            self._latest[mine.key] = mine
+            self._running.add(mine)
+            return mine
+
+    def rest(self, job: Job, seconds: float) -> None:
+        """Begin no other job for its key for so long."""
+        with self._lock:
+            self._resting[job.key] = self._clock() + seconds
+
+    def end(self, job: Job) -> None:
+        with self._lock:
+            self._running.discard(job)
+            if self._latest.get(job.key) is job:
+                del self._latest[job.key]
+        job.set()
+
+    async def finish(self, runtime: Runtime, timeout: float) -> None:
+        """Stop the schedules, and give the running jobs a moment to end."""
+        give_up = time.monotonic() + timeout
+        for stop in self.schedules.copy():
+            stop.set()
+        for job in self._running.copy():
+            await runtime.wait(job, max(0, give_up - time.monotonic()))

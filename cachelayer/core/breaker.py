@@ -1,0 +1,100 @@
+"""The circuit breaker, for loaders and for the link to the server."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal
+
+from cachelayer.errors import CacheError, CircuitOpen, ConfigError
+from cachelayer.units import Duration, to_positive, to_seconds
+
+Catch = type[Exception] | tuple[type[Exception], ...]
+
+_probes_around: ContextVar[tuple[object, ...]] = ContextVar("cachelayer_probes", default=())
+
+
+class CircuitBreaker:
+    """Opens after `failures` failures in a row, and refuses calls. After `reset_after` it lets `probes`
+    calls through at a time: one success closes it, and one failure opens it again.
+
+    Only the exceptions in `catch` are failures. Each process has its own state.
+    """
+
+    def __init__(
+        self,
+        failures: int = 5,
+        reset_after: Duration = 10,
+        *,
+        probes: int = 1,
+        catch: Catch = Exception,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._threshold, self._max_probes = to_positive(failures, "failures"), to_positive(probes, "probes")
+        self._reset_after = to_seconds(reset_after, "reset_after")
+        self._catch, self._clock = to_catch(catch), clock
+        self._failures = 0
+        self._open_until: float | None = None
+        self._probes: dict[object, float] = {}
+        """When each loses its place. Made anew at each change of state, which voids the calls under way."""
+
+    @property
+    def state(self) -> Literal["closed", "open", "half-open"]:
+        until = self._open_until
+        return "closed" if until is None else "open" if self._clock() < until else "half-open"
+
+    def check(self) -> None:
+        """Raise `CircuitOpen` unless it is closed, or the time for probes has come."""
+        until = self._open_until
+        if until is not None and (left := until - self._clock()) > 0:
+            raise CircuitOpen(f"the circuit is open for another {left:.3g} s", left)
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """Run a block as one call, sync or async, or raise `CircuitOpen`."""
+        probes, call, around = self._probes, object(), _probes_around.get()
+        self.check()
+        try:
+            # A probe's nested calls must pass, or it could never succeed.
+            if self._open_until is not None and not any(outer in probes for outer in around):
+                self._begin_probe(probes, call)
+                _probes_around.set((*around, call))
+            yield
+        except Exception as error:
+            if probes is self._probes and not isinstance(error, CacheError):
+                self.failed() if isinstance(error, self._catch) else self.succeeded()
+            raise
+        else:
+            if probes is self._probes:
+                self.succeeded()
+        finally:
+            probes.pop(call, None)
+            if call in _probes_around.get():
+                _probes_around.set(around)
+
+    def _begin_probe(self, probes: dict[object, float], call: object) -> None:
+        now = self._clock()
+        probes[call] = now + self._reset_after  # One that hangs gives up its place then.
+        running = [probe for probe, until in probes.copy().items() if now < until]
+        if call not in running[: self._max_probes]:
+            raise CircuitOpen("the circuit is half-open, and its probes are under way")
+
+    def failed(self, conclusive: bool = False) -> bool:
+        """Count a failure, and return whether the circuit is now open."""
+        self._failures += 1
+        if conclusive or self._failures >= self._threshold or self._open_until is not None:
+            self._open_until, self._probes = self._clock() + self._reset_after, {}
+        return self._open_until is not None
+
+    def succeeded(self) -> None:
+        """Count a success, which closes the circuit."""
+        self._failures = 0
+        if self._open_until is not None:
+            self._open_until, self._probes = None, {}
+
+
+def to_catch(catch: object) -> tuple[type[Exception], ...]:
+    classes = tuple(catch) if isinstance(catch, tuple | list) else (catch,)
+    if not all(isinstance(cls, type) and issubclass(cls, Exception) for cls in classes):
+        raise ConfigError("catch must be an exception class, or a tuple of them")
+    return classes

@@ -1,0 +1,177 @@
+"""Reads that spare their callers a slow or failing origin: refresh-ahead, stale values and fallbacks.
+
+A refresh is the ordinary read of a call that takes no entry that is due. A stale value is never kept in hand
+during a load: it is fetched again afterwards, so that an invalidation in between wins.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from math import inf
+from typing import Any
+
+from cachelayer.core.aging import AgingCall, Takes
+from cachelayer.core.background import Job
+from cachelayer.core.calls import Call, Policy
+from cachelayer.core.engine import Engine
+from cachelayer.core.flights import Outcome
+from cachelayer.core.link import log
+from cachelayer.core.loads import MAKESHIFT, note_makeshift
+from cachelayer.core.reading import Declined, deliver, look_up, obtain
+from cachelayer.core.runtime import Runtime, Signal
+from cachelayer.errors import ConfigError, LoadTimeout, Overloaded, UncacheableArgument, UncacheableValue
+
+Loader = Callable[[], Any]
+
+_REST_AFTER_FAILURE = 1.0
+_REST_AFTER_DECLINING = 0.1
+_LOG_EVERY = 60.0
+_SCHEDULE_CHECKS_EVERY = 1.0
+_SCHEDULE_RETRIES_AFTER = 0.05
+_SCHEDULE_RETRIES_WITHIN = 30.0
+_MISUSE = ConfigError, UncacheableArgument, UncacheableValue
+
+
+@dataclass(frozen=True)
+class Cover:
+    """What may stand in for a load. Each window is in seconds after the TTL."""
+
+    stale_while_revalidate: float
+    stale_if_error: float
+    soft_timeout: float | None
+    catch: tuple[type[Exception], ...]
+
+
+class Schedule:
+    """Keeps one call warm until `stop`, or until its cache is closed."""
+
+    def __init__(self) -> None:
+        self._stopped = Signal()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+
+class Shield:
+    def __init__(self, engine: Engine, policy: Policy, cover: Cover) -> None:
+        self._engine, self._policy, self._cover = engine, policy, cover
+        # A refresh has no caller to outlive: it is either in the background already, or borrows.
+        self._patient = replace(policy, borrows=True)
+        self._impatient = replace(policy, borrows=True, waits=False)
+        self._logged_at = -inf
+
+    async def read(self, runtime: Runtime, call: Call, loader: Loader, fallback: Loader | None) -> Any:
+        outcome = None
+        if isinstance(call, AgingCall) and (kept := await self._kept(runtime, call, inf)):
+            outcome = await self._refresh_if_due(runtime, call, loader, kept)
+        outcome = outcome or await obtain(self._engine, runtime, call, self._policy, loader)
+        if (error := outcome.error) and self._covers(error):
+            window = self._cover.stale_if_error
+            if isinstance(call, AgingCall) and (kept := await self._kept(runtime, call, window)):
+                self._log(call, "serving the old value", error)
+                outcome = _served(call, kept)
+            elif fallback:
+                self._log(call, "using the fallback", error)
+                note_makeshift()
+                return await runtime.call(fallback)
+        return deliver(runtime, outcome)
+
+    async def _kept(self, runtime: Runtime, call: AgingCall, window: float) -> Outcome | None:
+        """The shared entry, unless it expired more than `window` ago."""
+        kept = await look_up(self._engine, runtime, _taking(call, Takes.ANY))
+        return kept if kept and kept.age and -kept.age.expires_in < window else None
+
+    async def _refresh_if_due(
+        self, runtime: Runtime, call: AgingCall, loader: Loader, kept: Outcome
+    ) -> Outcome | None:
+        """Return None if the caller has to wait for a load, as after any miss."""
+        assert kept.age
+        if kept.age.due_in > 0:
+            return kept
+        cover, background, overdue = self._cover, self._engine.background, -kept.age.expires_in
+        will_do = overdue < cover.stale_while_revalidate
+        if not will_do and not (cover.soft_timeout and overdue < cover.stale_if_error):
+            return None
+        mine = Job((call.key, call.variant))
+        job = background.join(mine, self._policy.load_timeout)
+        if job is mine:
+            flow = self._refresh(runtime, mine, call, loader, self._impatient if will_do else self._patient)
+            if self._policy.borrows:
+                try:
+                    await flow
+                finally:
+                    background.end(mine)
+            else:
+                runtime.spawn(flow, partial(background.end, mine))
+        if job is None or (will_do and not (job is mine and self._policy.borrows)):
+            return _served(call, kept)
+        await runtime.wait(job, max(0, job.began + (cover.soft_timeout or 0) - time.monotonic()))
+        if mine.outcome and not (will_do and mine.outcome.error):
+            return mine.outcome
+        if will_do or job.failed or not job.is_set:
+            again = await self._kept(runtime, call, self._policy.grace)
+            return again and _served(call, again)
+        return None
+
+    async def _refresh(
+        self, runtime: Runtime, job: Job, call: AgingCall, loader: Loader, policy: Policy
+    ) -> None:
+        engine = self._engine
+        try:
+            job.outcome = outcome = await obtain(
+                engine, runtime, _taking(call, Takes.NOT_DUE), policy, loader
+            )
+        except Declined:
+            engine.background.rest(job, _REST_AFTER_DECLINING)
+            return
+        if outcome.error:
+            self._log(call, "its refresh failed", outcome.error)
+            job.failed = self._covers(outcome.error)
+        if job.failed or not (policy.waits or outcome.age):  # Or the result wasn't one to store.
+            engine.background.rest(job, _REST_AFTER_FAILURE)
+
+    def keep_warm(self, runtime: Runtime, call: AgingCall, loader: Loader) -> Schedule:
+        schedule, schedules = Schedule(), self._engine.background.schedules
+        stopped = schedule._stopped
+        schedules.add(stopped)
+        runtime.spawn(self._warm(runtime, call, loader, stopped), partial(schedules.discard, stopped))
+        return schedule
+
+    async def _warm(self, runtime: Runtime, call: AgingCall, loader: Loader, stopped: Signal) -> None:
+        """Read the call as often as it takes to notice that it is due, or was invalidated."""
+        engine, retry_after = self._engine, _SCHEDULE_RETRIES_AFTER
+        while not stopped.is_set:
+            kept = await self._kept(runtime, call, 0)
+            if kept and kept.age and kept.age.due_in > 0:
+                pause, retry_after = min(kept.age.due_in, _SCHEDULE_CHECKS_EVERY), _SCHEDULE_RETRIES_AFTER
+            elif engine.link.down:  # There is nowhere to keep it.
+                pause = _SCHEDULE_CHECKS_EVERY
+            else:
+                job, pause = Job((call.key, call.variant)), retry_after
+                await self._refresh(runtime, job, call, loader, self._impatient)
+                if job.outcome:  # It stays at this only while loads fail, or can't be stored.
+                    retry_after = min(2 * retry_after, _SCHEDULE_RETRIES_WITHIN)
+            await runtime.wait(stopped, pause)
+
+    def _covers(self, error: BaseException) -> bool:
+        return isinstance(error, (Overloaded, LoadTimeout, *self._cover.catch)) and not isinstance(
+            error, _MISUSE
+        )
+
+    def _log(self, call: Call, what: str, error: BaseException) -> None:
+        """The callers don't see this error, so the log does, once a minute."""
+        if (now := time.monotonic()) >= self._logged_at + _LOG_EVERY:
+            self._logged_at = now
+            log.warning("%s: %s", call.source.name, what, exc_info=error)
+
+
+def _taking(call: AgingCall, takes: Takes) -> AgingCall:
+    return AgingCall(call.key, call.variant, call.names, call.shards, call.source, call.local_key, takes)
+
+
+def _served(call: Call, kept: Outcome) -> Outcome:
+    if kept.age and kept.age.expires_in <= 0:
+        call.source.stale_served += 1
+        kept.names += (MAKESHIFT,)
+    return kept
