@@ -1,4 +1,4 @@
-"""Run all, or those named: python -m benchmarks [local shared nodes stampede hit_ratio memory]."""
+"""Run all the parts, or those named: python -m benchmarks [part ...]."""
 
 import platform
 import sys
@@ -6,8 +6,10 @@ from importlib import import_module
 
 from tests.support.servers import RedisServer
 
+PARTS = ["local", "shared", "nodes", "stampede", "strategies", "kills", "hit_ratio", "memory"]
+
 with RedisServer() as server:
     redis_version = server.client.info()["redis_version"]
     print(f"Python {platform.python_version()}, {platform.machine()}, Redis {redis_version}")
-    for name in sys.argv[1:] or ["local", "shared", "nodes", "stampede", "hit_ratio", "memory"]:
+    for name in sys.argv[1:] or PARTS:
         import_module(f"benchmarks.{name}").main(server)

@@ -20,10 +20,14 @@ from cachelayer.strategies.cached import Explanation
 from cachelayer.strategies.counter import Counter
 from cachelayer.strategies.shielding import Schedule
 from cachelayer.strategies.typed import Cached, CachedBatch
+from cachelayer.strategies.writing.behind import WriteBehind
+from cachelayer.strategies.writing.queue import Backlog, DeadLetter
+from cachelayer.strategies.writing.through import WriteThrough
 
 __all__ = [
     "AsyncCache",
     "BackendUnavailable",
+    "Backlog",
     "Cache",
     "CacheError",
     "Cached",
@@ -32,6 +36,7 @@ __all__ = [
     "CircuitOpen",
     "ConfigError",
     "Counter",
+    "DeadLetter",
     "Explanation",
     "FlushTimeout",
     "LoadTimeout",
@@ -40,6 +45,8 @@ __all__ = [
     "Stats",
     "UncacheableArgument",
     "UncacheableValue",
+    "WriteBehind",
+    "WriteThrough",
     "add_tags",
     "register_type",
 ]

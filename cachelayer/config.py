@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -70,10 +70,13 @@ def _to_bus(bus: object, option: str) -> Address | str:
         return "tracking"
     if not (isinstance(bus, str) and bus.strip().startswith(("redis", "unix:")) and "://" in bus):
         raise ConfigError(f"{option} must be 'tracking' or the URL of a Redis")
-    address = parse_url(bus)
-    reject_unknown(
-        address.options, find_backend(address.scheme).url_options, f"option in the URL of {option}"
-    )
+    return read_server_url(bus)
+
+
+def read_server_url(url: str) -> Address:
+    """The URL of a server other than the cache's own."""
+    address = parse_url(url)
+    _check_query(address, find_backend(address.scheme).url_options)
     return address
 
 
@@ -108,7 +111,11 @@ def resolve(url: str | None, options: Mapping[str, object]) -> Settings:
     if parts := {"host", "port", "db", "username", "password"} & set(options):
         raise ConfigError(f"{min(parts)} goes in the URL, as in 'redis://username:password@host:6379/0'")
     reject_unknown(options, _READERS, "option")
-    reject_unknown(address.options, [*_READERS, *backend.url_options], "URL option")
+    _check_query(address, [*_READERS, *backend.url_options])
+    if strays := [name for name in environment if name in backend.url_options or name.endswith("_url")]:
+        raise ConfigError(
+            f"{_PREFIX}{strays[0].upper()} isn't read: it goes in {_PREFIX}URL, or in its query"
+        )
 
     values = {}
     for name, read in _READERS.items():
@@ -125,6 +132,15 @@ def resolve(url: str | None, options: Mapping[str, object]) -> Settings:
         )
     own_options = {name: value for name, value in address.options.items() if name not in _READERS}
     return Settings(replace(address, options=own_options), backend, url is not None, **values)
+
+
+def _check_query(address: Address, known: Collection[str]) -> None:
+    after_a_secret = False
+    for name in address.options:
+        if after_a_secret and name not in known and not get_close_matches(name, known):  # It may be its tail.
+            raise ConfigError("the URL has an unknown option after a password, in which '&' must be %26")
+        reject_unknown([name], known, "URL option")
+        after_a_secret = name.endswith(("password", "secret"))
 
 
 def _environment() -> dict[str, str]:

@@ -85,6 +85,8 @@ def to_positive(count: object, option: str) -> int:
 
 def to_fraction(fraction: object, option: str) -> float:
     """Read a number from 0 up to 1, or a percentage such as "80%"."""
+    if isinstance(fraction, float) and 0 <= fraction < 1:
+        return fraction
     match = re.fullmatch(_NUMBER + " *(%?)", str(fraction).strip()[:64])
     if match and (number := float(match[1]) / (100 if match[2] else 1)) < 1:
         return number

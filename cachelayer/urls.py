@@ -54,7 +54,9 @@ def find_backend(scheme: str) -> type[Backend]:
     """Import the backend registered for a scheme."""
     if scheme not in _installed().names:
         known = ", ".join(f"{name}://" for name in sorted(_installed().names))
-        raise ConfigError(f"no backend is installed for {scheme}://; there are {known}")
+        raise ConfigError(
+            f"no backend is installed for {scheme}://; there are {known}. For TLS, add ?ssl=true"
+        )
     backend: type[Backend] = _installed()[scheme].load()
     return backend
 

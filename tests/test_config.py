@@ -253,3 +253,16 @@ def test_tls(connect, cleanup, tmp_path):
     assert assert_works(connect, f"{url}&ssl_ca_certs={ca}")._engine.follower.hears_messages
     with pytest.raises(ConfigError, match="ssl_ca_certs"):
         connect(url).get("key")
+
+
+@pytest.mark.parametrize("name", ["SSL", "PASSWORD", "REDIS_URL"])
+def test_a_variable_that_belongs_in_the_url_is_not_ignored(monkeypatch, name):
+    monkeypatch.setenv(f"CACHELAYER_{name}", "true")
+    with pytest.raises(ConfigError, match=f"CACHELAYER_{name} isn't read"):
+        Cache("redis://cache.example")
+
+
+def test_the_tail_of_a_password_with_an_ampersand_is_not_shown():
+    with pytest.raises(ConfigError, match="%26") as raised:
+        Cache("redis://cache.example?password=ab&Zq9tail=x")
+    assert "Zq9" not in str(raised.value)

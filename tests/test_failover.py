@@ -8,10 +8,10 @@ from contextlib import suppress
 import pytest
 import redis
 
-from cachelayer import ConfigError, Counter
+from cachelayer import BackendUnavailable, ConfigError, Counter
 from cachelayer_conformance.races import eventually, results, start
 from tests.support.deployments import Cluster, Sentinel, cluster, url_of
-from tests.support.servers import free_port
+from tests.support.servers import RedisServer, free_port
 
 
 class Traffic:
@@ -203,3 +203,41 @@ def test_replicas_answer_reads_until_they_fall_behind(connect, cleanup, kind):
     for replica in replicas:
         replica.kill()
     assert [cache.get(key) for key in range(20)] == ["new"] * 20
+
+
+def test_a_process_that_only_invalidates_follows_a_failover(open_cache, cleanup):
+    deployment = cleanup.enter_context(Sentinel())
+    writer = open_cache(deployment.url)
+    writer.delete("other")
+    deployment.sentinel.client.sentinel_failover("shop")
+    eventually(lambda: writer._engine.backend._primary.endpoint[1] == deployment.replica.port)
+    reader = open_cache(deployment.url, local_entries=0)
+    eventually(lambda: writer.delete("other") and reader.set("key", "old", 60))
+    assert writer.delete("key")
+    assert reader.get("key") is None
+
+
+def test_hung_sentinels_cost_one_timeout_now_and_then(open_cache, cleanup):
+    deployment = cleanup.enter_context(Sentinel())
+    address = deployment.sentinel.address
+    cache = open_cache(f"redis+sentinel://{address},{address},{address}/shop/0", timeout=0.2)
+    cache.set("key", 1, 60)
+    deployment.sentinel.freeze()
+    primary = cache._engine.backend._primary
+    eventually(lambda: primary._ask_from)
+    with pytest.raises(BackendUnavailable, match="a sentinel hangs"):
+        primary.ask("replicas")
+    assert cache.set("key", 2, 60)
+
+
+def test_a_sentinel_and_a_primary_are_not_mistaken_for_each_other(open_cache, shared_sentinel):
+    with pytest.raises(ConfigError, match="a sentinel takes"):
+        open_cache(shared_sentinel.sentinel.url).get("key")
+    with pytest.raises(ConfigError, match="a sentinel takes"):
+        open_cache(f"redis+sentinel://{shared_sentinel.primary.address}/shop").get("key")
+
+
+def test_a_wrong_sentinel_password_is_named_though_another_sentinel_is_dead(open_cache, cleanup):
+    sentinel = cleanup.enter_context(RedisServer("--sentinel", config="requirepass right-one"))
+    with pytest.raises(ConfigError, match="sentinel_password"):
+        open_cache(f"redis+sentinel://{sentinel.address},127.0.0.1:{free_port()}/shop").get("key")

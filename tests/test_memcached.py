@@ -147,7 +147,7 @@ def test_flush_all_empties_local_tiers(connect, nodes):
 
 
 def test_a_ttl_above_thirty_days_is_sent_as_a_date(open_cache, nodes, namespace):
-    open_cache(url(nodes[:1])).set("key", 1, "31d")
+    open_cache(url(nodes[:1]), jitter=0).set("key", 1, "31d")
     for key in ("v::k:key", "t:k:key", "t:*"):
         left = int(nodes[0].client.raw_command(f"mg {namespace}:#1:{key} t").split(b" t")[1])
         assert 31 * 86_400 - 2 <= left < 40 * 86_400
@@ -211,3 +211,47 @@ def test_tls(connect, cleanup, tmp_path):
     assert connect(f"{secure}?ssl=true&ssl_ca_certs={ca}").get("key") == 1
     with pytest.raises(ConfigError, match="ssl_ca_certs"):
         connect(f"{secure}?ssl=true").get("key")
+
+
+def test_a_late_node_with_a_wrong_certificate_is_only_an_outage(open_cache, cleanup, tmp_path):
+    authority, servers = trustme.CA(), []
+    authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
+    for host in ("127.0.0.1", "elsewhere.example"):
+        authority.issue_cert(host).private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / host)
+        servers.append(
+            cleanup.enter_context(MemcachedServer("-Z", "-o", f"ssl_chain_cert={pem},ssl_key={pem}"))
+        )
+    servers[1].kill()
+    cache = open_cache(f"{url(servers)}?ssl=true&ssl_ca_certs={ca}")
+    cache.get("key")
+    servers[1].start()
+    eventually(lambda: "CERTIFICATE" in cache._engine.backend._nodes.all[1].failure)
+    assert [cache.get_or_load(key, lambda: 1, 60) for key in KEYS[:20]] == [1] * 20
+
+
+def test_an_invalidation_made_while_every_node_is_out_is_replayed(open_cache, nodes):
+    cache, other = open_cache(url(nodes[:1]), timeout=0.2), open_cache(url(nodes[:1]), local_entries=0)
+    cache.set("key", "old", 60)
+    nodes[0].freeze()
+    assert not cache.delete("key")
+    nodes[0].thaw()
+    eventually(lambda: not cache._engine.link.undelivered)
+    assert other.get("key") is None
+    eventually(lambda: cache.set("key", "new", 60))
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_node_that_missed_an_invalidation_outlives_its_witnesses(open_cache, nodes, restarted):
+    with open_cache(url(nodes)) as before:
+        before.set_many(dict.fromkeys(KEYS, "old"), 60, tags=["tag"])
+    with open_cache(url(nodes[:2])) as cache:
+        assert cache.invalidate_tags("tag")
+    for witness in nodes[:2]:
+        witness.kill()
+        if restarted:
+            witness.start()
+    with open_cache(url(nodes)) as first:
+        assert first.get_many(KEYS) == {}
+        for key in KEYS[:30]:
+            first.get_or_load(key, lambda: "new", 60)
+    assert set(open_cache(url(nodes)).get_many(KEYS).values()) == {"new"}

@@ -55,14 +55,17 @@ def test_four_processes_load_once_even_if_it_takes_longer_than_a_lease(site, wor
     assert len(site.loaders()) == 1
 
 
-def test_one_other_process_takes_over_from_a_killed_one_within_three_seconds(site, workers):
-    three = workers(3)
+def check_takeover(site, three):
     loader = stampede(site, three)
     loader.kill()
     site.open_gate()
     eventually(lambda: len(site.loaders()) > 1, within=3)
     assert [worker.ask("end") for worker in three if worker is not loader] == [["old"] * 50] * 2
     assert len(site.loaders()) == 2
+
+
+def test_one_other_process_takes_over_from_a_killed_one_within_three_seconds(site, workers):
+    check_takeover(site, workers(3))
 
 
 def test_waiters_load_for_themselves_if_the_server_dies(site, workers, server):
@@ -202,13 +205,8 @@ class TestOnSeveralServers:
         return launched
 
     def test_one_load_and_one_takeover(self, request, kind, site, is_async, namespace, cleanup):
-        three = self.launch(request.getfixturevalue(f"shared_{kind}").url, site, is_async, namespace, cleanup)
-        loader = stampede(site, three)
-        loader.kill()
-        site.open_gate()
-        eventually(lambda: len(site.loaders()) > 1, within=3)
-        assert [worker.ask("end") for worker in three if worker is not loader] == [["old"] * 50] * 2
-        assert len(site.loaders()) == 2
+        url = request.getfixturevalue(f"shared_{kind}").url
+        check_takeover(site, self.launch(url, site, is_async, namespace, cleanup))
 
     def test_the_server_with_the_lease_is_killed_during_a_stampede(
         self, kind, site, is_async, namespace, cleanup

@@ -26,3 +26,11 @@ def test_a_deleted_key_and_a_flush(tracked, server, namespace):
     eventually(lambda: tracked.get("a:b") is None)
     server.client.flushall()
     eventually(lambda: tracked.get("c") is None)
+
+
+def test_what_is_deleted_while_the_feed_is_cut_goes_too(connect, server, namespace):
+    cache = connect(server.url, bus="tracking")
+    cache.set("key", 1, 60)
+    with server.client.pipeline() as both:
+        both.client_kill_filter(_type="pubsub").delete(f"{namespace}:#1:v::k:key").execute()
+    eventually(lambda: cache.get("key") is None)

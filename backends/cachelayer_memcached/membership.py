@@ -68,6 +68,9 @@ class Membership:
                     behind = node.name in self._skipped or any(node.name not in record for record in kept)
                     self._skipped.discard(node.name)
                 try:
+                    if self._has_no_witness(node, records):
+                        behind = True
+                        _amend(node, lambda record: record & {each.name for each in records})
                     if behind or not kept:
                         # Once before anyone can think it in step, and once for what it missed meanwhile.
                         emptied |= _empty(node, behind) and (self.checked or behind)
@@ -84,6 +87,12 @@ class Membership:
             self.checked = True
         self.live()
         return emptied
+
+    def _has_no_witness(self, node: Node, records: dict[Node, set[str] | None]) -> bool:
+        """Whether it is new to this process, and all the nodes that could have struck it out are gone."""
+        others = (records[node] or set()) & self._names - {node.name}
+        witnesses = [each for each, record in records.items() if record is not None and each is not node]
+        return bool(others and not witnesses and (node.failure or not self.checked))
 
     def _read_records(self) -> dict[Node, set[str] | None]:
         """A hung node costs a whole timeout, so while others work, one is tried at a time, and rarely."""

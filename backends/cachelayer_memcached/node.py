@@ -75,8 +75,15 @@ class NodeClient(Client):  # type: ignore[misc]
 
 class Node:
     def __init__(
-        self, host: str, port: int, prefix: bytes, timeout: float, tls: ssl.SSLContext | None
+        self,
+        host: str,
+        port: int,
+        prefix: bytes,
+        timeout: float,
+        tls: ssl.SSLContext | None,
+        worked: set[str],
     ) -> None:
+        """The nodes of one cache share `worked`."""
         self.name = f"{host}:{port}"
         self.failure: str | None = None
         """Why it is out of use. Only `Membership` puts it back."""
@@ -89,7 +96,7 @@ class Node:
             default_noreply=False,
             tls_context=tls,
         )
-        self._has_worked = False
+        self._worked = worked
         self._idle: list[NodeClient] = []
         self._permits: SimpleQueue[None] = SimpleQueue()
         for _ in range(_MAX_CONNECTIONS):
@@ -110,7 +117,7 @@ class Node:
                 client.drop_if_closed()
             client.used = now
             result = command(client, *args)
-            self._has_worked = True
+            self._worked.add(self.name)
             return result
         except (OSError, MemcacheError, ValueError) as error:
             client.close()
@@ -124,7 +131,7 @@ class Node:
 
     def _translate(self, error: Exception) -> Exception:
         text = str(error)[:200] or "the server closed the connection"
-        if isinstance(error, ssl.SSLCertVerificationError) and not self._has_worked:
+        if isinstance(error, ssl.SSLCertVerificationError) and not self._worked:
             return ConfigError(f"memcached://{self.name} can't be verified ({text}): {CERTIFICATE_CURE}")
         if isinstance(error, OSError | MemcacheUnexpectedCloseError):
             self.failure = text

@@ -23,7 +23,10 @@ class Nodes(Partitions):
     def __init__(self, context: Context) -> None:
         address, prefix = context.address, f"{context.namespace}:#{_LAYOUT}:".encode()
         tls = tls_context(address)
-        nodes = [Node(host, port or 11211, prefix, context.timeout, tls) for host, port in address.hosts]
+        worked: set[str] = set()
+        nodes = [
+            Node(host, port or 11211, prefix, context.timeout, tls, worked) for host, port in address.hosts
+        ]
         weights = address.options.get("weights", ",".join("1" * len(nodes))).split(",")
         if len(weights) != len(nodes) or not all(w.isdecimal() and 0 < int(w[:5]) <= 1000 for w in weights):
             raise ConfigError(

@@ -9,10 +9,12 @@ from zlib import crc32
 from redis.exceptions import AskError, MovedError, NoScriptError, TryAgainError
 
 from cachelayer.backend import Backend, Context, Refused, Store, Subscription
+from cachelayer.backend.journal import Journals, JournalTerms
 from cachelayer.backend.partitioned import PartitionedStore, Partitions
 from cachelayer.errors import BackendUnavailable
 from cachelayer_redis import scripts
 from cachelayer_redis.feed import Feed
+from cachelayer_redis.journal import open_journals
 from cachelayer_redis.scripts import Script
 from cachelayer_redis.server import Command, Server, pack_command
 from cachelayer_redis.standalone import RedisBackend
@@ -189,6 +191,24 @@ class ClusterPartitions(Partitions):
         return Refused(*self._topology.cluster.failure(reply).args)
 
 
+class _JournalRoute(ClusterPartitions):
+    """To the log's slot, for a process that may send no heartbeats to put a node back in use."""
+
+    async def execute(self, packed: bytes, count: int) -> list[Any]:
+        topology = self._topology
+        if not topology.owners:
+            await topology.refresh(self._transports)
+        elif topology.owners[LOG] in (None, *topology.failed):
+            await topology.tend(self._transports)
+        for _ in range(_REDIRECTS):
+            node = topology.owners[LOG]
+            replies = await self._exchange(node, packed, count)
+            if not (node and isinstance(first := replies[0], MovedError)):
+                break
+            topology.moved(LOG, node, (first.host, first.port))
+        return replies
+
+
 class ClusterBackend(Backend):
     url_options = (*RedisBackend.url_options[1:], "read_replicas")
     max_value_bytes = RedisBackend.max_value_bytes
@@ -201,13 +221,23 @@ class ClusterBackend(Backend):
     def open(self, *, blocking: bool) -> Store:
         topology = self._topology
         partitions = ClusterPartitions(topology, Transports(blocking))
-        home = topology.cluster.at(("", 0))
-        home.name, home.prefix = topology.cluster.name, topology.prefixes[LOG]
-        routed = Transports(blocking)
+        home, routed = self._home(), Transports(blocking)
         routed[home] = partitions
         return PartitionedStore(
             partitions, RedisStore(home, self.context, routed, topology.seen), self._fences
         )
+
+    def open_journals(self, terms: JournalTerms) -> Journals:
+        return open_journals(
+            self._home(), terms, lambda blocking: _JournalRoute(self._topology, Transports(blocking))
+        )
+
+    def _home(self) -> Server:
+        """Stands for whichever node has the log's slot."""
+        cluster = self._topology.cluster
+        home = cluster.at(("", 0))
+        home.name, home.prefix = cluster.name, self._topology.prefixes[LOG]
+        return home
 
     def subscribe(self) -> Subscription:
         """A message that is published on one node reaches them all."""

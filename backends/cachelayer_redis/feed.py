@@ -4,6 +4,8 @@ import socket
 from contextlib import suppress
 from typing import Any
 
+from redis.exceptions import NoPermissionError
+
 from cachelayer.backend import EVERYTHING, Changes, Deleted, Message, Released, Subscription
 from cachelayer_redis.blocking import Connection
 from cachelayer_redis.replicas import Seen
@@ -27,7 +29,10 @@ class Feed(Subscription):
             self._ask("SUBSCRIBE", server.channel, *[_TRACKING_CHANNEL] * tracking)
         except BROKEN as error:
             self.close()
-            raise server.failure(error) from None
+            failure = server.failure(error)
+            if tracking and isinstance(error, NoPermissionError):
+                failure.args = (f"{failure}: tracking also needs &{_TRACKING_CHANNEL.decode()}",)
+            raise failure from None
 
     def _ask(self, *command: object) -> Any:
         (reply,) = self._connection.exchange(pack_command(command), 1)

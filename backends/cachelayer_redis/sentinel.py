@@ -8,9 +8,11 @@ from contextlib import suppress
 from typing import Any
 
 from cachelayer.backend import Backend, Changes, Context, Store, Subscription, Write
+from cachelayer.backend.journal import Journals, JournalTerms
 from cachelayer.errors import BackendUnavailable, CacheError, ConfigError
 from cachelayer_redis.blocking import Connection
 from cachelayer_redis.feed import Feed
+from cachelayer_redis.journal import open_journals
 from cachelayer_redis.replicas import Replicas, Seen
 from cachelayer_redis.server import BROKEN, Command, Server, pack_command
 from cachelayer_redis.standalone import RedisBackend
@@ -38,8 +40,10 @@ class Primary(Server):
             sentinel.log_in(
                 address.options.get("sentinel_username"), address.options.get("sentinel_password")
             )
+            sentinel.login_cure = "check sentinel_username and sentinel_password in the URL's query"
         self._asking: dict[int, tuple[threading.Lock, list[Connection]]] = {}
         self._owes_clear = False
+        self._ask_from = 0.0
         self.invalidated_at = -_TWO_PRIMARIES_SECONDS
         self.locate = self._locate_if_possible
 
@@ -59,11 +63,17 @@ class Primary(Server):
             self.epoch += 1
 
     def ask(self, question: str) -> Any:
-        """Keeps to the sentinel that answered last: others may not have heard of a failover yet."""
+        """Keeps to the sentinel that answered last: others may not have heard of a failover yet.
+
+        Once a primary is known, hung sentinels get little time, as they would make heartbeats late.
+        """
         lock, kept = self._asking.setdefault(os.getpid(), (threading.Lock(), []))
+        failure: CacheError = BackendUnavailable(f"{self.name}: a sentinel hangs")
         with lock:
             for _ in self._sentinels:
-                sentinel = self._sentinels[0]
+                sentinel, began = self._sentinels[0], time.monotonic()
+                if self.epoch and began < self._ask_from:
+                    break
                 try:
                     if not (kept and kept[0].is_usable()):
                         kept[:] = [Connection(sentinel, opening=False)]
@@ -72,9 +82,12 @@ class Primary(Server):
                         raise reply
                     if reply is not None:
                         return reply
-                    failure = sentinel.misconfigured(f"doesn't know the service {self._service!r}")
+                    latest = sentinel.misconfigured(f"doesn't know the service {self._service!r}")
                 except (*BROKEN, CacheError) as error:
-                    failure = sentinel.failure(error)
+                    latest = sentinel.failure(error, connecting=True)
+                failure = failure if isinstance(failure, ConfigError) else latest
+                if time.monotonic() - began >= self.timeout:
+                    self._ask_from = time.monotonic() + self.timeout
                 kept.clear()
                 self._sentinels.append(self._sentinels.pop(0))
         raise failure
@@ -148,6 +161,10 @@ class SentinelBackend(Backend):
     def open(self, *, blocking: bool) -> Store:
         transports = Transports(blocking)
         return SentinelStore(self._primary, self.context, transports, self._seen, self._replicas)
+
+    def open_journals(self, terms: JournalTerms) -> Journals:
+        primary = self._primary
+        return open_journals(primary, terms, lambda blocking: Transports(blocking)[primary], fails_over=True)
 
     def subscribe(self) -> Subscription:
         return Feed(self._primary, self._seen, self.context.tracking)

@@ -29,6 +29,9 @@ def new_reader() -> hiredis.Reader:
 class Server:
     locate: Callable[[], None] | None = None
     """Brings `endpoint` up to date before a connection is opened. It blocks."""
+    login_cure = (
+        "check the user name and password, as in redis://user:password@host or redis://:password@host"
+    )
 
     def __init__(self, context: Context, endpoint: Endpoint | str, database: str = "") -> None:
         """An endpoint that is text is the path of a Unix socket."""
@@ -76,7 +79,7 @@ class Server:
             text = text.replace(self._password, "***")
         text, _, _ = text[:200].partition(", with args beginning")  # An unknown command's are quoted.
         connecting = connecting or isinstance(error, AuthenticationError)
-        if connecting and (cure := _cure(error, text)):
+        if connecting and (cure := _cure(error, text, self.login_cure)):
             return self.misconfigured(f"rejected the connection ({text}): {cure}")
         alive = isinstance(error, ResponseError) and not isinstance(error, ReadOnlyError) and not connecting
         return (Refused if alive else BackendUnavailable)(f"{self.name}: {text}")
@@ -85,9 +88,9 @@ class Server:
         return (BackendUnavailable if self._worked else ConfigError)(f"{self.name} {problem}")
 
 
-def _cure(error: BaseException, text: str) -> str | None:
+def _cure(error: BaseException, text: str, login_cure: str) -> str | None:
     if isinstance(error, AuthenticationError) or "AUTH" in text or "unauthenticated" in text:
-        return "check the user name and password, as in redis://user:password@host or redis://:password@host"
+        return login_cure
     if isinstance(error, NoPermissionError) or "user executing the script" in text or "ACL" in text:
         return "the user needs ~<namespace>:* &<namespace>:* +@all -@dangerous +info"
     if "DB index" in text or "SELECT is not allowed" in text:
@@ -96,4 +99,6 @@ def _cure(error: BaseException, text: str) -> str | None:
         return CERTIFICATE_CURE
     if type(error).__name__ == "MovedError" or "non local key" in text:
         return "it is a cluster, so the URL is redis+cluster://"
+    if "unknown command" in text:
+        return "a sentinel takes redis+sentinel://, and any other Redis redis://"
     return None

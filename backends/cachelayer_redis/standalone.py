@@ -1,9 +1,11 @@
 """redis://, rediss:// and unix://: one Redis."""
 
 from cachelayer.backend import Backend, Context, Store, Subscription
+from cachelayer.backend.journal import Journals, JournalTerms
 from cachelayer.backend.tls import TLS_OPTIONS
 from cachelayer.errors import ConfigError
 from cachelayer_redis.feed import Feed
+from cachelayer_redis.journal import open_journals
 from cachelayer_redis.replicas import Seen
 from cachelayer_redis.server import Server
 from cachelayer_redis.store import RedisStore
@@ -35,6 +37,10 @@ class RedisBackend(Backend):
 
     def open(self, *, blocking: bool) -> Store:
         return RedisStore(self._server, self.context, Transports(blocking), self._seen)
+
+    def open_journals(self, terms: JournalTerms) -> Journals:
+        server = self._server
+        return open_journals(server, terms, lambda blocking: Transports(blocking)[server], invalidates=True)
 
     def subscribe(self) -> Subscription:
         return Feed(self._server, self._seen, self.context.tracking)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
+from cachelayer.backend.journal import Journals, JournalTerms
 from cachelayer.errors import BackendUnavailable, ConfigError
 
 EVERYTHING = b"*"
@@ -328,6 +329,10 @@ class Backend(ABC):
 
     def subscribe(self) -> Subscription | None:
         """Open a feed of messages, if the backend has one. Without one, the log is polled."""
+        return None
+
+    def open_journals(self, terms: JournalTerms) -> Journals | None:
+        """Make a write-behind journal for this process, if the server can keep one."""
         return None
 
     def deliver_inline(self, listener: Callable[[Message], object]) -> bool:

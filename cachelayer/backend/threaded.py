@@ -1,25 +1,28 @@
-"""An async store made from a blocking one, for client libraries without asyncio."""
+"""An async store or journal made from a blocking one, for client libraries without asyncio."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from cachelayer.backend import Found, Slot, Store, run
+from cachelayer.backend.journal import Journal
+
+S = TypeVar("S", Store, Journal)
 
 _THREADS = 8
 
 _Reads = list[tuple[Slot, "asyncio.Future[Found | None]"]]
 
 
-def in_threads(store: Store) -> Store:
+def in_threads(store: S) -> S:
     """Run each operation in a worker thread. The reads of one tick of a loop go as one `read_many`."""
-    return cast(Store, _Threaded(store))
+    return cast(S, _Threaded(store))
 
 
 class _Threaded:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Any) -> None:
         self._store = store
         # Not the loop's own pool, which loaders may fill.
         self._pool = ThreadPoolExecutor(_THREADS, "cachelayer")

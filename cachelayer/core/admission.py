@@ -9,8 +9,7 @@ import asyncio
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from cachelayer.core.loads import Load, current_load
 from cachelayer.core.runtime import Runtime, Signal
@@ -23,8 +22,7 @@ if TYPE_CHECKING:
 _DEFAULT_MAX_QUEUED = 100
 
 
-@dataclass(frozen=True)
-class Limit:
+class Limit(NamedTuple):
     owner: str
     places: int
     max_queued: int
@@ -52,7 +50,7 @@ class Turn:
         self._admission = admission
         self.limits, self.flights, self.loop = limits, flights, loop
         self.parent, self.thread = current_load(), threading.get_ident()
-        self.granted = Signal()
+        self.granted, self.is_joined = Signal(), False
 
     def ask(self, may_queue: bool = True) -> bool:
         """Return whether the load may run. If not, it is in the queue, or `Overloaded` is raised."""
@@ -81,8 +79,9 @@ class Admission:
     def enter(self, turn: Turn, may_queue: bool) -> None:
         with self._lock:
             self._queue[turn] = None
+            turn.is_joined = any(flight.joined_by for flight in turn.flights)
             self._queued.update(turn.limits)
-            self.dispatch()
+            self._dispatch()
             if turn.granted.is_set or self._held_up_by([turn]):
                 return
             for limit in self._full(turn):
@@ -99,34 +98,57 @@ class Admission:
             for limit in turn.limits:
                 self._holders[limit].discard(turn)
             turn.granted = Signal()
-            self.dispatch()
+            self._dispatch()
 
-    def dispatch(self) -> None:
-        """Start every queued load that can run. Call it too when a load begins to wait for another."""
+    def note_joiner(self, flight: "Flight", joiner: Load) -> None:
+        """A load begins to wait for another's flight."""
+        with self._lock:
+            flight.joined_by += (joiner,)
+            for turn in self._queue:
+                turn.is_joined |= flight in turn.flights
+            self._dispatch()
+
+    def _dispatch(self) -> None:
+        """Start every queued load that can run."""
         if not self._queue:
             return
-        with self._lock:
-            for holders in list(self._holders.values()):
-                holders.difference_update([turn for turn in holders if turn.loop and turn.loop.is_closed()])
-            for turn in list(self._queue):
-                if (held_up := self._held_up_by([turn])) and self._may_borrow(turn, held_up):
-                    self._grant(turn)
-            for turn in list(self._queue):
-                if not self._full(turn):
-                    self._grant(turn)
+        for holders in list(self._holders.values()):
+            holders.difference_update([turn for turn in holders if turn.loop and turn.loop.is_closed()])
+        has_tasks = any(holder.loop for holders in self._holders.values() for holder in holders)
+        needed = {
+            turn: held_up
+            for turn in list(self._queue)
+            if (turn.parent or turn.is_joined or (has_tasks and not turn.loop))
+            and (held_up := self._held_up_by([turn]))
+        }
+        for turn, held_up in needed.items():
+            if all(self._may_borrow(limit, held_up) for limit in self._full(turn)):
+                self._grant(turn)
+        for turn in list(self._queue):
+            if not self._full(turn):
+                self._grant(turn)
+            elif all(len(self._holders[limit]) >= limit.places for limit, n in self._queued.items() if n):
+                break
+        while stuck := self._deadlocked([turn for turn in needed if turn in self._queue]):
+            self._grant(stuck[0])
 
     def _full(self, turn: Turn) -> list[Limit]:
         return [limit for limit in turn.limits if len(self._holders[limit]) >= limit.places]
 
-    def _may_borrow(self, turn: Turn, held_up: set[Turn]) -> bool:
-        for limit in self._full(turn):
-            holders = self._holders[limit]
-            if holders & held_up:
-                if len(holders - self._held_up_by([*self._queue, *holders])) >= limit.places:
-                    return False
-            elif holders - self._held_up_by(self._queue):  # Else two limits may be waiting for each other.
-                return False
-        return True
+    def _may_borrow(self, limit: Limit, held_up: set[Turn]) -> bool:
+        holders = self._holders[limit]
+        return bool(holders & held_up) and len(holders - held_up - self._held_up_by(holders)) < limit.places
+
+    def _deadlocked(self, turns: list[Turn]) -> list[Turn]:
+        """Those that wait for a limit whose loads all wait for them, as when two functions call each other."""
+        while True:
+            held_up = self._held_up_by(turns)
+            stuck = [
+                turn for turn in turns if any(self._holders[limit] <= held_up for limit in self._full(turn))
+            ]
+            if len(stuck) == len(turns):
+                return stuck
+            turns = stuck
 
     def _held_up_by(self, turns: Iterable[Turn]) -> set[Turn]:
         """The loads with a place that can't go on until one of these has run."""

@@ -105,10 +105,6 @@ class Flights:
             self._remove(flight)
             flight.set()
 
-    def note_joiner(self, flight: Flight, load: Load) -> None:
-        with self._lock:
-            flight.joined_by += (load,)
-
     def invalidate(self, names: Collection[bytes], position: int) -> None:
         """Spare later callers the wait for a load whose result they would have to refuse."""
         if not self._flights:

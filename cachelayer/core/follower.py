@@ -117,7 +117,7 @@ class Follower:
         self._subscribe()
         try:
             run(self._link.replay(self._store))
-        except Refused as error:
+        except BackendUnavailable as error:  # The heartbeat may be what puts a node back in use.
             self._link.failed(error)
         if self._catch_up():
             self._catch_up()  # Acknowledges what the first one applied.
@@ -144,6 +144,10 @@ class Follower:
             return
         try:
             self._feed = self._backend.subscribe()
+            if (
+                self._backend.context.tracking and self.ready.is_set
+            ):  # No log has what others deleted meanwhile.
+                self._local.invalidate([EVERYTHING], UNLOGGED)
         except BackendUnavailable as error:
             if isinstance(error, Refused):
                 self._link.warn("polling %s for invalidations, because subscribing failed: %s", error)

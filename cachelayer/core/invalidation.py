@@ -32,6 +32,8 @@ async def invalidate_now(
 ) -> bool:
     """`invalidate`, whether or not a `deferred` block is open."""
     link, store, done, failure = engine.link, runtime.store, 0, None
+    if names and not engine.follower.ready.is_set:
+        engine.follower.start()  # Only its heartbeats notice a change of primary.
     try:
         if names and (link.down or link.undelivered):
             await (link.replay(store) if wait else link.clear_the_way(runtime))

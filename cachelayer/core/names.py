@@ -33,6 +33,10 @@ def counter_name(name: str) -> bytes:
     return _name(b"n", name)
 
 
+def journal_name(name: str) -> bytes:
+    return _name(b"j", name)
+
+
 def call_name(function: bytes, frozen_arguments: Hashable) -> bytes:
     return b"c%b:%b" % (function[1:], digest(frozen_arguments))
 

@@ -61,8 +61,7 @@ async def obtain(
         if flight.would_deadlock(loop):
             return await look_up(engine, runtime, call) or await load_alone(runtime, call, loader)
         if running and (outer := current_load()):
-            engine.flights.note_joiner(flight, outer)
-            engine.admission.dispatch()
+            engine.admission.note_joiner(flight, outer)
         give_up = give_up or mine.deadline
         while not (flight.is_set or flight.is_stalled()):
             if (left := min(give_up, flight.deadline) - time.monotonic()) <= 0:

@@ -33,7 +33,7 @@ def _tag_names(tags: Iterable[str]) -> list[bytes]:
     return [] if tags == () else list(map(tag_name, check_entry_tags(tags)))
 
 
-def _listed(keys: Iterable[Any]) -> Iterable[Any]:
+def listed(keys: Iterable[Any]) -> Iterable[Any]:
     if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
         raise UncacheableArgument(f"give a list of keys, not one {type(keys).__name__}")
     return keys
@@ -49,7 +49,7 @@ async def get(engine: Engine, runtime: Runtime, frozen: Hashable, default: Any) 
 
 
 async def get_many(engine: Engine, runtime: Runtime, keys: Iterable[Any]) -> dict[Any, Any]:
-    keys = list(_listed(keys))
+    keys = list(listed(keys))
     values, missing = {}, []
     asked: dict[Any, Hashable] = {}
     for index, key in enumerate(keys):
@@ -107,4 +107,4 @@ def items_of(mapping: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
 
 
 async def delete_many(engine: Engine, runtime: Runtime, keys: Iterable[Any], wait: bool) -> bool:
-    return await invalidate(engine, runtime, [key_name(local_key(key)) for key in _listed(keys)], wait)
+    return await invalidate(engine, runtime, [key_name(local_key(key)) for key in listed(keys)], wait)

@@ -34,7 +34,7 @@ class Options:
 
     def policy_for(self, function_name: str, borrows: bool) -> Policy:
         limit = self.policy.limit
-        return replace(self.policy, borrows=borrows, limit=limit and replace(limit, owner=function_name))
+        return replace(self.policy, borrows=borrows, limit=limit and limit._replace(owner=function_name))
 
 
 def read_options(decorator: Callable[..., Any], given: Mapping[str, Any]) -> Options:

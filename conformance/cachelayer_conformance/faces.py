@@ -6,6 +6,7 @@ loaders in threads so that a paused one leaves the loop free.
 
 import asyncio
 import functools
+import inspect
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -27,8 +28,12 @@ class LoopThread:
         ready.wait()
 
     def blocking(self, function):
+        async def on_loop(args, kwargs):
+            result = function(*args, **kwargs)
+            return await result if inspect.isawaitable(result) else result
+
         def call(*args, **kwargs):
-            return asyncio.run_coroutine_threadsafe(function(*args, **kwargs), self.loop).result(2 * PATIENCE)
+            return asyncio.run_coroutine_threadsafe(on_loop(args, kwargs), self.loop).result(2 * PATIENCE)
 
         return call
 
@@ -52,16 +57,45 @@ class AsyncFace:
         return self._loop.blocking(self._cache.aio.get_or_load)(key, load, *args, **kwargs)
 
     def cached(self, *args, **options):
-        def decorate(function):
-            @functools.wraps(function)
-            async def in_thread(*args, **kwargs):
-                return await asyncio.to_thread(function, *args, **kwargs)
+        return functools.partial(self._decorate, self._cache.cached(*args, **options))
 
-            cached = self._cache.cached(*args, **options)(in_thread)
-            call = self._loop.blocking(cached)
-            for name in ("invalidate", "invalidate_all", "refresh"):
-                setattr(call, name, self._loop.blocking(getattr(cached, name)))
-            call.explain, call.stats = cached.explain, cached.stats
-            return call
+    def cached_batch(self, *args, **options):
+        return functools.partial(self._decorate, self._cache.cached_batch(*args, **options))
 
-        return decorate
+    def _decorate(self, decorator, function):
+        cached = decorator(in_thread(function))
+        call = self._loop.blocking(cached)
+        for name in ("invalidate", "invalidate_all", "refresh", "keep_warm", "explain", "stats"):
+            if extra := getattr(cached, name, None):
+                setattr(call, name, self._loop.blocking(extra))
+        return call
+
+    def table(self, kind, name, **options):
+        hooks = {
+            n: in_thread(f) for n, f in options.items() if n.startswith(("load", "save", "delete")) and f
+        }
+        return _AsyncTable(kind(self._cache, name, **options | hooks).aio, self._loop)
+
+
+class _AsyncTable:
+    def __init__(self, methods, loop):
+        self._methods, self._loop = methods, loop
+
+    def __getattr__(self, name):
+        found = getattr(self._methods, name)
+        return self._loop.blocking(found) if callable(found) else found
+
+
+def in_thread(function):
+    @functools.wraps(function)
+    async def call(*args, **kwargs):
+        return await asyncio.to_thread(function, *args, **kwargs)
+
+    return call
+
+
+def table(kind, cache, name, **options):
+    """A `WriteThrough` or `WriteBehind`, with the cache's face."""
+    return (
+        cache.table(kind, name, **options) if isinstance(cache, AsyncFace) else kind(cache, name, **options)
+    )

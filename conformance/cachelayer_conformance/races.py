@@ -93,6 +93,15 @@ def waits_for_lease(cache):
     return any(retry and retry.wakers for retry in (flight.retry for flight in flights))
 
 
+def queued(cache):
+    """How many of this cache's loads wait for a place."""
+    return len(cache._engine.admission._queue)
+
+
+def refreshes_end(cache):
+    eventually(lambda: not cache._engine.background._running)
+
+
 def caught_up(cache, other):
     """Wait until `cache` has heard of every invalidation, as `other`'s server counts them."""
     from cachelayer.backend import run

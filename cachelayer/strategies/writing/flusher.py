@@ -1,0 +1,283 @@
+"""Saving a journal's entries. One flusher at a time does, among all processes, which keeps each key in order.
+
+A batch that fails is halved until the row at fault stands alone. That row is set aside, still in the
+journal, and tried again on a schedule of its own while the rest go on.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
+
+from cachelayer.backend import run
+from cachelayer.backend.journal import FLUSHER_LEASE_SECONDS, Entry, Journal, Journals
+from cachelayer.core.engine import Engine
+from cachelayer.core.invalidation import invalidate_now
+from cachelayer.core.link import log
+from cachelayer.core.runtime import Runtime, Signal
+from cachelayer.errors import BackendUnavailable, CacheError, ConfigError
+from cachelayer.strategies.writing import records
+from cachelayer.strategies.writing.rows import DELETED, Callback
+
+_LONGEST_POLL, _POLL_WHEN_HURRIED, _RETRY_AFTER = 0.5, 0.02, 0.1
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 10.0
+_MAX_ASIDE = 10_000
+_LOG_EVERY = 60.0
+_ERRORS_OF_DATA = {"ValueError", "TypeError", "LookupError", "ArithmeticError", "IntegrityError", "DataError"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    save_many: Callback
+    delete_many: Callback | None
+    batch_size: int
+    max_delay: float
+    max_attempts: int
+
+
+@dataclass
+class _Aside:
+    ids: list[int]
+    version: int
+    saves_before: int
+    retry_at: float
+    failures: int = 0
+    attempts: int = 0
+    """Failures that were the row's own, as far as can be told."""
+
+
+class _Trouble(NamedTuple):
+    """The last batch that failed, before any halving."""
+
+    last_id: int
+    saves_before: int
+
+
+class _Replaced(Exception):
+    """Another process is the flusher, or has been meanwhile."""
+
+
+class Flusher:
+    def __init__(self, engine: Engine, plan: Plan, runtime: Runtime, journals: Journals) -> None:
+        self._engine, self._plan, self._runtime = engine, plan, runtime
+        self._journals, self._journal = journals, journals.asyncio if runtime.loop() else journals.blocking
+        self._name = os.urandom(8).hex().encode()
+        self.stopping, self.ended, self._wake = Signal(), Signal(), Signal()
+        self.hurriers: set[object] = set()
+        self.last_error = ""
+        self._logged_at = -inf
+        self._lease: _Lease | None = None
+        self._aside: dict[bytes, _Aside] = {}
+        self._next_id, self._size = 0, plan.batch_size
+        self._saves = self._failures = 0
+        self._trouble = _Trouble(-1, 0)
+        self._resume_at = 0.0
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def stop(self) -> None:
+        self.stopping.set()
+        self.wake()
+
+    def hurry(self, caller: object) -> None:
+        """Don't let batches fill or age, until the caller has left `hurriers`."""
+        if caller not in self.hurriers:
+            self.hurriers.add(caller)
+            self.wake()
+
+    def end(self) -> None:
+        self.stopping.set()
+        if self._lease:
+            self._lease.ended.set()
+        self.ended.set()
+
+    async def run(self) -> None:
+        while not self.stopping.is_set:
+            self._wake = wake = Signal()
+            try:
+                await self._pause(await self._step(), wake)
+                continue
+            except _Replaced:
+                await self._resign()
+            except Exception as error:
+                self._note(error)
+            await self._pause(_RETRY_AFTER, self.stopping)
+        await self._resign()
+
+    async def _pause(self, seconds: float, signal: Signal) -> None:
+        if seconds and not self.stopping.is_set:
+            await self._runtime.wait(signal, min(seconds, _POLL_WHEN_HURRIED) if self.hurriers else seconds)
+
+    async def _step(self) -> float:
+        """Save a batch and retry a row, if they are due. Return how long there is nothing to do."""
+        plan, status, now = self._plan, await self._journal.status(), time.monotonic()
+        if not self._aside:
+            self._next_id = 0
+        has_fresh = status.backlog and status.newest >= self._next_id and len(self._aside) < _MAX_ASIDE
+        is_due = status.backlog >= plan.batch_size or self.hurriers or status.oldest <= self._trouble.last_id
+        wait = max(0 if is_due else plan.max_delay - status.age, self._resume_at - now) if has_fresh else inf
+        if wait <= 0:
+            if self._resume_at:
+                await self._probe(status.newest)
+            await self._save_fresh()
+        if self._aside:
+            key, row = min(self._aside.items(), key=lambda item: item[1].retry_at)
+            if row.retry_at <= now:
+                await self._retry(key, row)
+            wait = min(wait, row.retry_at - now)
+        elif wait > 0 and now >= self._resume_at:
+            await self._resign()
+        return max(0, min(wait, plan.max_delay, _LONGEST_POLL))
+
+    async def _save_fresh(self) -> None:
+        entries = await self._take(self._next_id, self._size)
+        batch = [entry for entry in entries if entry.record and entry.key not in self._aside]
+        error = await self._save(batch)
+        unsaved = {entry.key for entry in batch} if error else set()
+        done = [entry.id for entry in entries if entry.key not in unsaved and entry.key not in self._aside]
+        if entries:
+            await self._settle(batch, error is None, done)
+        if error is None:
+            self._size = min(2 * self._size, self._plan.batch_size)
+        else:
+            self._failed(error, batch)
+            if len(batch) > 1:
+                self._size = len(entries) // 2
+                return
+            retry_at = time.monotonic() + _FIRST_BACKOFF
+            self._aside[batch[0].key] = _Aside([], batch[0].version, self._trouble.saves_before, retry_at)
+        for entry in entries:
+            self._next_id = entry.id + 1
+            if row := self._aside.get(entry.key):
+                row.ids.append(entry.id)
+                if entry.version > row.version:
+                    row.version, row.retry_at = entry.version, 0
+
+    def _failed(self, error: Exception, batch: Sequence[Entry]) -> None:
+        """Once halving can't explain the failures, the database seems to be in trouble, and gets time."""
+        if batch[-1].id > self._trouble.last_id:
+            self._trouble = _Trouble(batch[-1].id, self._saves)
+        self._failures += not _is_about_data(error)
+        if (beyond := self._failures - self._plan.batch_size.bit_length() - 1) > 0:
+            self._resume_at = time.monotonic() + _backoff(beyond)
+
+    async def _probe(self, newest: int) -> None:
+        """Try the far end of the queue, as a run of bad rows at its head looks like an outage."""
+        entries = await self._take(newest, 1)
+        if entries and entries[0].key not in self._aside:
+            is_saved = not await self._save(batch := [entry for entry in entries if entry.record])
+            await self._settle(batch, is_saved, [entries[0].id] * is_saved)
+
+    async def _retry(self, key: bytes, row: _Aside) -> None:
+        entries = await self._take(row.ids[0], 1)
+        if not (entries and entries[0].id == row.ids[0]):
+            raise _Replaced
+        batch = [entry for entry in entries if entry.record]
+        if error := await self._save(batch):
+            row.failures += 1
+            # While nothing can be saved it is an outage, and an outage makes no dead letters.
+            row.attempts += _is_about_data(error) or self._saves > row.saves_before
+            if row.attempts < self._plan.max_attempts:
+                row.retry_at = time.monotonic() + _backoff(row.failures)
+                return await self._settle(batch, False, ())
+        await self._settle(batch, error is None, row.ids, _describe(error) if error else None)
+        del self._aside[key]
+        if error:
+            log.error("%s: a write is now a dead letter, after %s", self._plan.name, type(error).__name__)
+            await invalidate_now(self._engine, self._runtime, [key])
+
+    async def _take(self, first: int, count: int) -> list[Entry]:
+        if (entries := await self._journal.take(self._name, first, count)) is None:
+            raise _Replaced
+        self._lease = self._lease or _Lease(self._journals.blocking, self._name)
+        return entries
+
+    async def _save(self, batch: Sequence[Entry]) -> Exception | None:
+        engine, plan, runtime = self._engine, self._plan, self._runtime
+        try:
+            writes = dict(records.decode(engine.codec, entry.key, entry.record or b"") for entry in batch)
+            if values := {key: value for key, value in writes.items() if value is not DELETED}:
+                await plan.save_many(runtime, values)
+            if deleted := [key for key, value in writes.items() if value is DELETED]:
+                if plan.delete_many is None:
+                    raise LookupError("this process's WriteBehind was given no delete_many=")
+                await plan.delete_many(runtime, deleted)
+        except Exception as error:
+            self._note(error)
+            return error
+        if batch:
+            self._saves += 1
+            self._failures, self._resume_at = 0, 0
+            if (
+                not self._journals.invalidate
+            ):  # A writer may have died between its append and its invalidation.
+                await invalidate_now(engine, runtime, [entry.key for entry in batch])
+        return None
+
+    async def _settle(
+        self, batch: Sequence[Entry], saved: bool, done: Sequence[int], error: str | None = None
+    ) -> None:
+        """Insists, because only the journal can tell whether this flusher was replaced while it saved."""
+        while True:
+            try:
+                if await self._journal.settle(self._name, batch, saved, done, error):
+                    return
+                raise _Replaced
+            except BackendUnavailable as failure:
+                if self.stopping.is_set:
+                    raise
+                self._note(failure)
+                await self._pause(_RETRY_AFTER, self.stopping)
+
+    async def _resign(self) -> None:
+        lease, self._lease = self._lease, None
+        self._aside.clear()
+        if lease:
+            lease.ended.set()
+            await self._runtime.offload(lease.join)
+
+    def _note(self, error: Exception) -> None:
+        self.last_error = _describe(error)
+        if (now := time.monotonic()) >= self._logged_at + _LOG_EVERY:
+            self._logged_at = now
+            log.warning(
+                "%s: its writes can't be saved now, and stay in the journal", self._plan.name, exc_info=error
+            )
+
+
+class _Lease(threading.Thread):
+    """Renews the flusher's lease, however long a save takes, and ends it."""
+
+    def __init__(self, journal: Journal, flusher: bytes) -> None:
+        super().__init__(name="cachelayer-lease", daemon=True)
+        self._journal, self._flusher, self.ended = journal, flusher, threading.Event()
+        self.start()
+
+    def run(self) -> None:
+        while not self.ended.wait(FLUSHER_LEASE_SECONDS / 6):
+            self._renew(FLUSHER_LEASE_SECONDS)
+        self._renew(0)
+
+    def _renew(self, seconds: float) -> None:
+        with suppress(CacheError):
+            run(self._journal.renew(self._flusher, seconds))
+
+
+def _backoff(failures: int) -> float:
+    return min(_FIRST_BACKOFF * (1 << min(failures, 20)), _LONGEST_BACKOFF)
+
+
+def _is_about_data(error: Exception) -> bool:
+    """By name, as each database driver has classes of its own with the names of PEP 249."""
+    names = {cls.__name__ for cls in type(error).__mro__}
+    return not (isinstance(error, ConfigError | OSError) or names.isdisjoint(_ERRORS_OF_DATA))
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"[:500].encode(errors="replace").decode()

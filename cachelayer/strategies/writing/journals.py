@@ -1,0 +1,55 @@
+"""The `journal` option: which journal, and whether it can keep its promise."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from cachelayer.backend import Backend
+from cachelayer.backend.journal import Journals, JournalTerms
+from cachelayer.backend.threaded import in_threads
+from cachelayer.config import read_server_url
+from cachelayer.core.engine import Engine
+from cachelayer.core.names import journal_name
+from cachelayer.errors import ConfigError
+from cachelayer.urls import find_backend
+
+_SQLITE = "sqlite:///"
+
+
+def journal_opener(engine: Engine, name: str, url: object, accept_loss: object) -> Callable[[], Journals]:
+    """Each process calls the opener once."""
+    if not isinstance(accept_loss, bool):
+        raise ConfigError("accept_loss must be True or False")
+    terms, namespace = JournalTerms(journal_name(name), accept_loss, url is None), engine.settings.namespace
+    backend: Backend = engine.backend
+    if isinstance(url, str) and url.startswith(_SQLITE) and (path := url.removeprefix(_SQLITE)):
+        if path != ":memory:":
+            return partial(_in_sqlite, os.path.abspath(os.path.expanduser(path)), namespace, terms)
+    elif isinstance(url, str) and url.startswith(("redis", "unix:")):
+        address = read_server_url(url)
+        backend = find_backend(address.scheme)(replace(backend.context, address=address, bus=None))
+    elif url is not None:
+        raise ConfigError(
+            "journal must be 'sqlite:///relative/path', 'sqlite:////absolute/path' or a Redis URL"
+        )
+
+    def open_journals() -> Journals:
+        if url != _SQLITE + ":memory:" and (journals := backend.open_journals(terms)):
+            return journals
+        if not accept_loss:
+            raise ConfigError(
+                f"{url or engine.settings.address.scheme + '://'} can't keep the writes of {name!r} safe: "
+                "give journal='sqlite:///path' or the URL of a Redis with AOF, "
+                "or accept_loss=True to keep them in this process's memory"
+            )
+        return _in_sqlite(":memory:", namespace, terms)
+
+    return open_journals
+
+
+def _in_sqlite(path: str, namespace: str, terms: JournalTerms) -> Journals:
+    from cachelayer.strategies.writing.sqlite_journal import SqliteJournal
+
+    journal = SqliteJournal(path, b"%b %b" % (namespace.encode(), terms.name))
+    return Journals(journal, in_threads(journal))

@@ -1,0 +1,219 @@
+"""The flows behind `WriteBehind`, and the life of its flusher in this process."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
+from contextvars import Context
+from dataclasses import dataclass
+from typing import Any
+
+from cachelayer.backend import run
+from cachelayer.backend.journal import Journal, Journals
+from cachelayer.core.calls import Call
+from cachelayer.core.invalidation import invalidate_now
+from cachelayer.core.link import BATCH
+from cachelayer.core.runtime import Runtime, Signal
+from cachelayer.errors import (
+    BackendUnavailable,
+    ConfigError,
+    FlushTimeout,
+    Overloaded,
+    UncacheableArgument,
+    UncacheableValue,
+)
+from cachelayer.strategies.by_key import listed
+from cachelayer.strategies.writing import records
+from cachelayer.strategies.writing.flusher import Flusher, Plan
+from cachelayer.strategies.writing.rows import DELETED, Rows, Shape
+from cachelayer.units import Duration, to_positive, to_seconds
+
+_MAX_RECORD_BYTES = 32 * 2**20
+_SHORTEST_POLL, _LONGEST_POLL = 0.001, 0.05
+_WORKER_CHECKS_EVERY = 1.0
+
+
+@dataclass(frozen=True)
+class DeadLetter:
+    """A write that was given up. It stays in the journal until it is replayed, discarded or overwritten."""
+
+    key: Any
+    """None, like `value`, if this process can't read the write."""
+    value: Any
+    is_delete: bool
+    error: str
+
+
+@dataclass(frozen=True)
+class Backlog:
+    writes: int
+    oldest: float
+    """Seconds since the oldest of them."""
+    dead_letters: int
+
+
+@dataclass(frozen=True)
+class Intake:
+    max_pending: int
+    max_wait: float
+    background: bool
+
+
+class Queue(Rows):
+    def __init__(
+        self, shape: Shape, plan: Plan, intake: Intake, open_journals: Callable[[], Journals]
+    ) -> None:
+        super().__init__(shape)
+        self._plan, self._intake, self._open_journals = plan, intake, open_journals
+        self._saver = next(
+            (c for c in (plan.delete_many, plan.save_many) if c and c.is_async), plan.save_many
+        )
+        self._begin_process()
+        with suppress(BackendUnavailable):  # Then the first write checks it.
+            run(self._journals.blocking.check())
+
+    def _begin_process(self) -> None:
+        self._journals, self._lock = self._open_journals(), threading.RLock()
+        self._flusher: Flusher | None = None
+        self._workers: set[Signal] = set()
+        self._pid = os.getpid()
+
+    def _journal(self, runtime: Runtime) -> Journal:
+        if self._pid != os.getpid():
+            self._begin_process()
+        return self._journals.asyncio if runtime.loop() else self._journals.blocking
+
+    def _running_flusher(self, runtime: Runtime) -> Flusher:
+        """It begins at first use, not before: a server that forks its workers should do so without it."""
+        with self._lock:
+            if not (flusher := self._flusher) or flusher.stopping.is_set:
+                self._saver.check(runtime)
+                home = self.engine.asyncio if self._saver.is_async else self.engine.blocking
+                self._flusher = flusher = Flusher(self.engine, self._plan, home, self._journals)
+                # It saves everyone's writes, so it mustn't see this caller's context variables.
+                Context().run(home.spawn, flusher.run(), flusher.end)
+            return flusher
+
+    async def read(self, runtime: Runtime, key: object, frozen: Hashable) -> Any:
+        self._journal(runtime)
+        if self._intake.background and (runtime.loop() or not self._saver.is_async):
+            self._running_flusher(runtime)
+        return await super().read(runtime, key, frozen)
+
+    async def fetch(self, runtime: Runtime, key: object, call: Call) -> Any:
+        if record := await self._journal(runtime).latest(call.key):
+            _, value = records.decode(self.engine.codec, call.key, record)
+            return None if value is DELETED else value
+        return await self.load(runtime, key)
+
+    async def write(self, runtime: Runtime, key: object, value: object) -> bool:
+        engine, intake, journal, name = self.engine, self._intake, self._journal(runtime), self.name_of(key)
+        if value is DELETED and self._plan.delete_many is None:
+            raise ConfigError(f"the WriteBehind {self.name!r} was given no delete_many=")
+        if not isinstance(key, Hashable):
+            raise UncacheableArgument(
+                f"a key of {self.name!r} must be fit for a dict: not a {type(key).__name__}"
+            )
+        if len(record := records.encode(engine.codec, name, key, value)) > _MAX_RECORD_BYTES:
+            raise UncacheableValue(f"a value of {self.name!r} can take 32 MiB, not {len(record):,} bytes")
+        flusher = self._running_flusher(runtime) if intake.background else None
+        give_up, pause = time.monotonic() + intake.max_wait, _SHORTEST_POLL
+        while not (appended := await journal.append(name, record, intake.max_pending)):
+            if time.monotonic() > give_up:
+                raise Overloaded(
+                    f"the write was not taken: {self.name!r} has had max_pending={intake.max_pending} "
+                    f"unsaved writes and dead letters for {intake.max_wait:g} s"
+                )
+            if flusher:
+                flusher.wake()
+            await runtime.sleep(pause)
+            pause = min(2 * pause, _LONGEST_POLL)
+        if flusher and appended.backlog >= self._plan.batch_size:
+            flusher.wake()
+        if appended.position is None:
+            return await invalidate_now(engine, runtime, [name])
+        engine.follower.invalidate_here([name], appended.position)
+        return True
+
+    async def flush(self, runtime: Runtime, timeout: Duration) -> bool:
+        journal, seconds, caller = self._journal(runtime), to_seconds(timeout, "timeout"), object()
+        give_up, pause = time.monotonic() + seconds, _SHORTEST_POLL
+        status = await journal.status()
+        newest, flusher = status.newest, None
+        try:
+            while status.backlog and status.oldest <= newest:
+                with self._lock:
+                    flusher = self._running_flusher(runtime)
+                    flusher.hurry(caller)
+                if time.monotonic() > give_up:
+                    why = f". The last error was {flusher.last_error}" if flusher.last_error else ""
+                    raise FlushTimeout(
+                        f"{self.name!r} still has {status.backlog} unsaved writes after {seconds:g} s{why}"
+                    )
+                await runtime.sleep(pause)
+                pause = min(2 * pause, _LONGEST_POLL)
+                with suppress(BackendUnavailable):
+                    status = await journal.status()
+        finally:
+            if flusher:
+                with self._lock:
+                    flusher.hurriers.discard(caller)
+                    if not (self._intake.background or self._workers or flusher.hurriers):
+                        flusher.stop()
+        return not status.dead
+
+    async def work(self, runtime: Runtime) -> None:
+        self._journal(runtime)
+        self._workers.add(closed := Signal())
+        try:
+            while not closed.is_set:
+                with self._lock:
+                    if not closed.is_set:
+                        self._running_flusher(runtime)
+                await runtime.wait(closed, _WORKER_CHECKS_EVERY)
+        finally:
+            self._workers.discard(closed)
+
+    async def close(self, runtime: Runtime, timeout: Duration) -> None:
+        self._journal(runtime)
+        give_up = time.monotonic() + to_seconds(timeout, "timeout")
+        try:
+            if self._flusher and (self._intake.background or self._workers):
+                await self.flush(runtime, timeout)
+        finally:
+            with self._lock:
+                flusher, self._flusher = self._flusher, None
+                for closed in self._workers.copy():
+                    closed.set()
+            if flusher:
+                flusher.stop()
+                await runtime.wait(
+                    flusher.ended, max(give_up - time.monotonic(), self.engine.settings.timeout)
+                )
+            for journal in (self._journals.blocking, self._journals.asyncio):
+                await runtime.offload(journal.close)
+
+    async def backlog(self, runtime: Runtime) -> Backlog:
+        status = await self._journal(runtime).status()
+        return Backlog(status.backlog, status.age, status.dead)
+
+    async def dead_letters(self, runtime: Runtime, limit: int) -> list[DeadLetter]:
+        letters = []
+        for dead in await self._journal(runtime).dead_letters(to_positive(limit, "limit")):
+            key = value = None
+            with suppress(UncacheableValue):
+                key, value = records.decode(self.engine.codec, dead.key, dead.record)
+            letters.append(DeadLetter(key, None if value is DELETED else value, value is DELETED, dead.error))
+        return letters
+
+    async def remove_dead(self, runtime: Runtime, keys: Iterable[Any] | None, replay: bool) -> int:
+        journal, count = self._journal(runtime), 0
+        if keys is None:
+            names = [dead.key for dead in await journal.dead_letters((await journal.status()).dead)]
+        else:
+            names = list(map(self.name_of, listed(keys)))
+        for start in range(0, len(names), BATCH):
+            count += await journal.remove_dead(names[start : start + BATCH], replay)
+            await invalidate_now(self.engine, runtime, names[start : start + BATCH])
+        return count

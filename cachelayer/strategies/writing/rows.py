@@ -1,0 +1,160 @@
+"""What write-through and write-behind share: their entries, their reads and their public methods."""
+
+import asyncio
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from cachelayer.backend import EVERYTHING, run
+from cachelayer.core.calls import Call, Policy, Source, Ttl
+from cachelayer.core.engine import Engine
+from cachelayer.core.keys import digest, freeze
+from cachelayer.core.names import call_name, check_entry_tags, function_name, tag_name
+from cachelayer.core.reading import read
+from cachelayer.core.runtime import Runtime
+from cachelayer.errors import ConfigError
+from cachelayer.strategies.by_key import local_key
+from cachelayer.strategies.identity import fingerprint_of
+from cachelayer.strategies.options import checked_ttl, is_async
+
+if TYPE_CHECKING:
+    from cachelayer.cache import Cache
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+RowTags = Callable[[Any], Iterable[str]] | None
+DELETED: Any = object()
+"""In place of the value of a write."""
+
+
+class Callback:
+    """One of the user's functions, which may be sync or async."""
+
+    def __init__(self, function: Callable[..., Any], option: str, *parameters: str) -> None:
+        self._function, self._option, self.is_async = function, option, is_async(function)
+        try:
+            inspect.signature(function).bind(*parameters)
+        except TypeError:
+            raise ConfigError(f"{option} must be a function of ({', '.join(parameters)})") from None
+        except ValueError:  # Some built-ins have no signature.
+            pass
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise ConfigError(f"{option} is a generator, so calling it would do nothing")
+
+    def check(self, runtime: Runtime) -> None:
+        if self.is_async and runtime.loop() is None:
+            raise ConfigError(f"{self._option} is async, so use the methods under .aio")
+
+    async def __call__(self, runtime: Runtime, *arguments: object) -> Any:
+        self.check(runtime)
+        call = partial(self._function, *arguments)
+        if runtime.loop():
+            result = call() if self.is_async else await asyncio.to_thread(call)
+            return await result if inspect.isawaitable(result) else result
+        if inspect.iscoroutine(result := call()):
+            result.close()
+            raise ConfigError(f"{self._option} gave a coroutine: make it an `async def`, and use .aio")
+        return result
+
+
+@dataclass(frozen=True)
+class Shape:
+    """How a table is cached."""
+
+    engine: Engine
+    name: str
+    load: Callback
+    policy: Policy
+    tags: RowTags
+    variant: bytes
+
+
+def read_shape(cache: "Cache", name: str, load: Callable[[Any], Any], ttl: Ttl, tags: RowTags) -> Shape:
+    if not (isinstance(name, str) and name):
+        raise ConfigError("the name must be a string that isn't empty")
+    if not (tags is None or callable(tags)):
+        raise ConfigError("tags must be a function of the key, such as lambda key: [f'user:{key}']")
+    loader, policy = Callback(load, "load", "key"), Policy(checked_ttl(ttl))
+    return Shape(
+        cache._engine,
+        name,
+        loader,
+        policy,
+        tags,
+        digest(freeze(("rows", fingerprint_of(load), fingerprint_of(tags))), 6),
+    )
+
+
+class Rows(ABC):
+    def __init__(self, shape: Shape) -> None:
+        self.engine, self.name, self.load, self.policy = shape.engine, shape.name, shape.load, shape.policy
+        self._name, self._variant, self._tags = function_name(shape.name), shape.variant, shape.tags
+        with self.engine.lock:
+            self.source, _ = self.engine.functions.setdefault(
+                (self._name, self._variant), (Source(shape.name), None)
+            )
+
+    def name_of(self, key: object) -> bytes:
+        return call_name(self._name, local_key(key))
+
+    def call(self, key: object, frozen: Hashable) -> Call:
+        name = call_name(self._name, frozen)
+        tags = map(tag_name, check_entry_tags(self._tags(key))) if self._tags else ()
+        return Call(name, self._variant, (name, EVERYTHING, self._name, *tags), 1, self.source, frozen)
+
+    async def read(self, runtime: Runtime, key: object, frozen: Hashable) -> Any:
+        call = self.call(key, frozen)
+        fetch = partial(self.fetch, runtime, key, call)
+        return await read(
+            self.engine, runtime, call, self.policy, fetch if runtime.loop() else lambda: run(fetch())
+        )
+
+    @abstractmethod
+    async def fetch(self, runtime: Runtime, key: object, call: Call) -> Any:
+        """Find the value after a miss."""
+
+    @abstractmethod
+    async def write(self, runtime: Runtime, key: object, value: object) -> bool: ...
+
+
+class Table(Generic[K, V]):
+    def __init__(self, rows: Rows) -> None:
+        self._rows, self._engine = rows, rows.engine
+
+    def get(self, key: K) -> V | None:
+        """The key's value, from the cache if it is there."""
+        engine, frozen = self._engine, local_key(key)
+        if entry := engine.local.hit(self._rows.source, frozen):
+            return entry.take()  # type: ignore[no-any-return]
+        return run(self._rows.read(engine.blocking, key, frozen))  # type: ignore[no-any-return]
+
+    def put(self, key: K, value: V) -> bool:
+        """Write a value, or raise. False if it is written, but the cache's server couldn't be told yet."""
+        return run(self._rows.write(self._engine.blocking, key, value))
+
+    def delete(self, key: K) -> bool:
+        """Like `put`."""
+        return run(self._rows.write(self._engine.blocking, key, DELETED))
+
+
+class AsyncTable(Generic[K, V]):
+    """The same methods, awaited. Functions of yours that aren't async run in a thread."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows, self._engine = rows, rows.engine
+
+    async def get(self, key: K) -> V | None:
+        engine, frozen = self._engine, local_key(key)
+        if entry := engine.local.hit(self._rows.source, frozen):
+            return entry.take()  # type: ignore[no-any-return]
+        return await self._rows.read(engine.asyncio, key, frozen)  # type: ignore[no-any-return]
+
+    async def put(self, key: K, value: V) -> bool:
+        return await self._rows.write(self._engine.asyncio, key, value)
+
+    async def delete(self, key: K) -> bool:
+        return await self._rows.write(self._engine.asyncio, key, DELETED)

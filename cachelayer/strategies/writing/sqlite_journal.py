@@ -1,0 +1,269 @@
+"""The write-behind journal in an SQLite file, for the processes of one host.
+
+The flusher holds a lock on a file beside it. The system ends that lock with its process and no sooner, so a
+flusher is never replaced while it lives.
+"""
+
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from hashlib import sha256
+from typing import IO
+from weakref import WeakSet
+
+from cachelayer.backend.journal import Appended, Dead, Entry, Journal, Status
+from cachelayer.errors import BackendUnavailable, ConfigError
+
+IN_MEMORY = ":memory:"
+_BUSY_SECONDS = 10.0
+_MAX_BATCH_BYTES = 8 * 2**20
+# The format's version is in the tables' names. `counts` spares each write a COUNT(*).
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS cachelayer1_entries (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, journal BLOB NOT NULL, key BLOB NOT NULL, written REAL NOT NULL);
+CREATE INDEX IF NOT EXISTS cachelayer1_order ON cachelayer1_entries (journal, id);
+CREATE TABLE IF NOT EXISTS cachelayer1_latest (
+    journal BLOB, key BLOB, version INTEGER NOT NULL, record BLOB NOT NULL, PRIMARY KEY (journal, key));
+CREATE TABLE IF NOT EXISTS cachelayer1_dead (
+    journal BLOB, key BLOB, record BLOB NOT NULL, error TEXT NOT NULL, PRIMARY KEY (journal, key));
+CREATE TABLE IF NOT EXISTS cachelayer1_counts (journal BLOB PRIMARY KEY, entries INTEGER, dead INTEGER)
+"""
+
+
+class SqliteJournal(Journal):
+    def __init__(self, path: str, name: bytes) -> None:
+        self._path, self._name = path, name
+        self._lock = threading.Lock()
+        self._connection: sqlite3.Connection | None = None
+        self._flusher: bytes | None = None
+        self._lock_file: IO[bytes] | None = None
+        _journals.add(self)
+
+    async def check(self) -> None:
+        try:
+            await self.status()
+        except BackendUnavailable as error:
+            raise ConfigError(
+                f"{error}. Its folder must exist, and an absolute path has four slashes"
+            ) from None
+
+    async def append(self, key: bytes, record: bytes, limit: int) -> Appended | None:
+        with self._transaction() as db:
+            entries, dead = self._counts(db)
+            if entries + dead >= limit:
+                return None
+            self._append(db, key, record)
+            return Appended(entries + 1, None)
+
+    def _append(self, db: sqlite3.Connection, key: bytes, record: bytes) -> None:
+        entry = db.execute(
+            "INSERT INTO cachelayer1_entries VALUES (NULL, ?, ?, ?)", (self._name, key, time.time())
+        )
+        db.execute(
+            "REPLACE INTO cachelayer1_latest VALUES (?, ?, ?, ?)", (self._name, key, entry.lastrowid, record)
+        )
+        self._count(db, 1, 0)
+
+    async def latest(self, key: bytes) -> bytes | None:
+        with self._transaction("DEFERRED") as db:
+            return self._latest(db, key)[1]
+
+    def _latest(self, db: sqlite3.Connection, key: bytes) -> tuple[int, bytes | None]:
+        query = "SELECT version, record FROM cachelayer1_latest WHERE journal = ? AND key = ?"
+        return db.execute(query, (self._name, key)).fetchone() or (0, None)
+
+    async def status(self) -> Status:
+        query = "SELECT id, written FROM cachelayer1_entries WHERE journal = ? ORDER BY id {} LIMIT 1"
+        with self._transaction("DEFERRED") as db:
+            entries, dead = self._counts(db)
+            oldest, newest = (
+                db.execute(query.format(way), (self._name,)).fetchone() for way in ("ASC", "DESC")
+            )
+        if oldest is None:
+            return Status(0, 0, 0, 0, dead)
+        return Status(entries, oldest[0], newest[0], abs(time.time() - oldest[1]), dead)
+
+    async def take(self, flusher: bytes, first: int, count: int) -> list[Entry] | None:
+        query = "SELECT id, key FROM cachelayer1_entries WHERE journal = ? AND id >= ? ORDER BY id LIMIT ?"
+        with self._transaction("DEFERRED") as db:
+            if not self._become(flusher):
+                return None
+            entries, seen, size = [], set(), 0
+            for number, key in db.execute(query, (self._name, first, count)).fetchall():
+                entries.append(
+                    entry := Entry(number, key, *((0, None) if key in seen else self._latest(db, key)))
+                )
+                seen.add(key)
+                if (size := size + len(entry.record or b"")) > _MAX_BATCH_BYTES:
+                    break
+            return entries
+
+    def _become(self, flusher: bytes) -> bool:
+        if self._flusher is None and self._path != IN_MEMORY:
+            import fcntl
+
+            file = open(f"{os.path.realpath(self._path)}-{sha256(self._name).hexdigest()[:12]}.lock", "ab")  # noqa: SIM115
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                file.close()
+                return False
+            self._lock_file = file
+        self._flusher = self._flusher or flusher
+        return self._flusher == flusher
+
+    async def settle(
+        self,
+        flusher: bytes,
+        taken: Sequence[Entry],
+        saved: bool,
+        done: Sequence[int],
+        error: str | None = None,
+    ) -> bool:
+        name = self._name
+        with self._transaction() as db:
+            gone = db.executemany(
+                "DELETE FROM cachelayer1_entries WHERE id = ?", [(n,) for n in done]
+            ).rowcount
+            self._count(db, -gone, 0)
+            if saved or error:
+                db.executemany(
+                    "DELETE FROM cachelayer1_latest WHERE journal = ? AND key = ? AND version = ?",
+                    [(name, entry.key, entry.version) for entry in taken],
+                )
+                self._remove_dead(db, [entry.key for entry in taken])
+            if error:
+                letters = [(name, entry.key, entry.record, error) for entry in taken]
+                self._count(
+                    db,
+                    0,
+                    db.executemany("INSERT INTO cachelayer1_dead VALUES (?, ?, ?, ?)", letters).rowcount,
+                )
+        return True
+
+    async def renew(self, flusher: bytes, seconds: float) -> None:
+        if seconds == 0:
+            with self._lock:
+                if self._flusher == flusher:
+                    self._resign()
+
+    def _resign(self) -> None:
+        if self._lock_file:
+            self._lock_file.close()
+        self._flusher = self._lock_file = None
+
+    async def dead_letters(self, count: int) -> list[Dead]:
+        query = "SELECT key, record, error FROM cachelayer1_dead WHERE journal = ? LIMIT ?"
+        with self._transaction("DEFERRED") as db:
+            return [Dead(*row) for row in db.execute(query, (self._name, count))]
+
+    async def remove_dead(self, keys: Sequence[bytes], replay: bool) -> int:
+        query = "SELECT record FROM cachelayer1_dead WHERE journal = ? AND key = ?"
+        with self._transaction() as db:
+            for key in keys if replay else ():
+                if (letter := db.execute(query, (self._name, key)).fetchone()) and not self._latest(db, key)[
+                    1
+                ]:
+                    self._append(db, key, letter[0])
+            return self._remove_dead(db, keys)
+
+    def _remove_dead(self, db: sqlite3.Connection, keys: Sequence[bytes]) -> int:
+        query = "DELETE FROM cachelayer1_dead WHERE journal = ? AND key = ?"
+        count = db.executemany(query, [(self._name, key) for key in keys]).rowcount
+        self._count(db, 0, -count)
+        return count
+
+    def _counts(self, db: sqlite3.Connection) -> tuple[int, int]:
+        query = "SELECT entries, dead FROM cachelayer1_counts WHERE journal = ?"
+        return db.execute(query, (self._name,)).fetchone()  # type: ignore[no-any-return]
+
+    def _count(self, db: sqlite3.Connection, entries: int, dead: int) -> None:
+        query = "UPDATE cachelayer1_counts SET entries = entries + ?, dead = dead + ? WHERE journal = ?"
+        db.execute(query, (entries, dead, self._name))
+
+    def close(self) -> None:
+        with self._lock:
+            self._disconnect()
+
+    def _disconnect(self) -> None:
+        if self._connection and self._path != IN_MEMORY:
+            self._connection.close()
+            self._connection = None
+
+    @contextmanager
+    def _transaction(self, kind: str = "IMMEDIATE") -> Iterator[sqlite3.Connection]:
+        with self._lock:
+            try:
+                self._connection = db = self._connection or self._connect()
+                with db:
+                    _when_free(db, f"BEGIN {kind}")
+                    yield db
+            except (sqlite3.Error, OSError) as error:
+                self._disconnect()
+                raise BackendUnavailable(f"the journal {self._path}: {error}") from None
+
+    def _connect(self) -> sqlite3.Connection:
+        db = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        try:
+            _when_free(db, "PRAGMA journal_mode = WAL")
+            db.execute("PRAGMA synchronous = FULL")
+            with db:
+                db.execute("BEGIN IMMEDIATE")
+                for statement in _SCHEMA.split(";"):
+                    db.execute(statement)
+                db.execute("INSERT OR IGNORE INTO cachelayer1_counts VALUES (?, 0, 0)", (self._name,))
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+
+def _when_free(db: sqlite3.Connection, statement: str) -> None:
+    """SQLite's own wait backs off to 100 ms, so that a busy writer starves the others."""
+    give_up = time.monotonic() + _BUSY_SECONDS
+    db.execute("PRAGMA busy_timeout = 0")
+    try:
+        while True:
+            try:
+                db.execute(statement)
+                return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
+                    raise
+                time.sleep(0.0005)
+    finally:
+        db.execute(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000:.0f}")
+
+
+_journals: WeakSet[SqliteJournal] = WeakSet()
+_forking: list[SqliteJournal] = []
+_fork_lock = threading.Lock()
+
+
+def _before_fork() -> None:
+    """A connection that crosses a fork can corrupt its file."""
+    _fork_lock.acquire()
+    _forking.extend(_journals)
+    for journal in _forking:
+        journal._lock.acquire()
+        journal._disconnect()
+
+
+def _after_fork(in_child: bool) -> None:
+    while _forking:
+        journal = _forking.pop()
+        if in_child:
+            journal._resign()  # Or its copy of the file would keep the lock after the parent has died.
+        journal._lock.release()
+    _fork_lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _after_fork(False),
+        after_in_child=lambda: _after_fork(True),
+    )

@@ -1,0 +1,159 @@
+"""Write-through: the database first, and then the cache.
+
+A writer can be killed between the two, so nothing may be cached while it saves:
+
+1. It takes the key's write lease, which ends soon after its process does.
+2. It invalidates the key. That voids every load that began before the lease was taken.
+3. It saves. A load that finds the lease taken returns what it reads, and stores nothing.
+4. It stores the value, unless the key was invalidated again meanwhile, and ends the lease.
+"""
+
+import time
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+from cachelayer.backend import Busy, Granted, Slot
+from cachelayer.core.calls import Call, Ttl
+from cachelayer.core.deferred import held_for
+from cachelayer.core.flights import Outcome
+from cachelayer.core.invalidation import invalidate
+from cachelayer.core.loading import position_now, replace_since
+from cachelayer.core.loads import note_makeshift
+from cachelayer.core.runtime import Runtime
+from cachelayer.errors import BackendUnavailable, ConfigError, LoadTimeout
+from cachelayer.strategies.by_key import local_key
+from cachelayer.strategies.writing.rows import (
+    DELETED,
+    AsyncTable,
+    Callback,
+    K,
+    Rows,
+    RowTags,
+    Shape,
+    Table,
+    V,
+    read_shape,
+)
+
+if TYPE_CHECKING:
+    from cachelayer.cache import Cache
+
+_SHORTEST_POLL, _LONGEST_POLL = 0.0005, 0.02
+
+
+class WriteThrough(Table[K, V]):
+    """Reads by `load(key)` through the cache, and writes by `save(key, value)` and `delete(key)`.
+
+    Those two must have committed when they return. If they raise, so do `put` and `delete`.
+    """
+
+    def __init__(
+        self,
+        cache: "Cache",
+        name: str,
+        *,
+        load: Callable[[K], V | Awaitable[V | None] | None],
+        save: Callable[[K, V], object],
+        delete: Callable[[K], object] | None = None,
+        ttl: Ttl,
+        tags: RowTags = None,
+    ) -> None:
+        rows = _Through(
+            read_shape(cache, name, load, ttl, tags),
+            Callback(save, "save", "key", "value"),
+            None if delete is None else Callback(delete, "delete", "key"),
+        )
+        super().__init__(rows)
+        self.aio: AsyncTable[K, V] = AsyncTable(rows)
+
+
+class _Through(Rows):
+    def __init__(self, shape: Shape, save: Callback, delete: Callback | None) -> None:
+        super().__init__(shape)
+        self._save, self._delete = save, delete
+
+    async def fetch(self, runtime: Runtime, key: object, call: Call) -> Any:
+        if isinstance(await self._ask_for_lease(runtime, call, self._new_owner(), 0), Busy):
+            note_makeshift()
+        return await self.load(runtime, key)
+
+    async def write(self, runtime: Runtime, key: object, value: object) -> bool:
+        engine, call, outcome = self.engine, self.call(key, local_key(key)), None
+        if (callback := self._delete if value is DELETED else self._save) is None:
+            raise ConfigError(f"the WriteThrough {self.name!r} was given no delete=")
+        callback.check(runtime)
+        if value is not DELETED:  # One that can't be cached is refused before it is saved.
+            payload = engine.codec.encode(value, call, "put()")
+            ttl = engine.jittered(self.policy.seconds(value))
+            outcome = Outcome(engine.codec.decode(payload, call), call.names, 0, payload, ttl=ttl)
+        arguments = (key, value) if outcome else (key,)
+        if held_for(engine):  # A transaction is open, and nothing is true until it has ended.
+            await invalidate(engine, runtime, [call.key])
+            await callback(runtime, *arguments)
+            return True
+        # A save in a thread can't be cancelled, so the steps after it mustn't be.
+        return await runtime.detach(
+            self._write(runtime, call, outcome, lambda: callback(runtime, *arguments)), lambda: None
+        )
+
+    async def _write(
+        self, runtime: Runtime, call: Call, outcome: Outcome | None, save: Callable[[], Awaitable[object]]
+    ) -> bool:
+        engine, owner, leases = self.engine, self._new_owner(), self.engine.follower.leases
+        is_leased = await self._take_lease(runtime, call, owner)
+        try:
+            await invalidate(engine, runtime, [call.key])
+            since, mark = await position_now(engine, runtime), engine.local.mark
+            try:
+                await save()
+            except BaseException:  # It may have committed all the same.
+                await invalidate(engine, runtime, [call.key])
+                raise
+            if outcome:
+                return await replace_since(engine, runtime, call, outcome, self.policy, since, mark)
+            return await invalidate(engine, runtime, [call.key])
+        finally:
+            leases.forget(owner)
+            if is_leased and not engine.link.down:
+                try:
+                    await runtime.store.renew([(_write_slot(call), owner, 0)])
+                except BackendUnavailable as error:
+                    engine.link.failed(error)
+
+    async def _take_lease(self, runtime: Runtime, call: Call, owner: bytes) -> bool:
+        """False if the server can't be asked. The write goes ahead, and its invalidation is replayed."""
+        leases, timeout = self.engine.follower.leases, self.policy.load_timeout
+        give_up, pause = time.monotonic() + timeout, _SHORTEST_POLL
+        while isinstance(
+            answer := await self._ask_for_lease(runtime, call, owner, leases.first_term(timeout)), Busy
+        ):
+            if time.monotonic() > give_up:
+                raise LoadTimeout(
+                    f"{self.name!r} saved nothing: others were writing that key for {timeout:g} s"
+                )
+            await runtime.sleep(pause)
+            pause = min(2 * pause, _LONGEST_POLL)
+        if answer:
+            leases.keep(owner, _write_slot(call), timeout, bool)
+        return isinstance(answer, Granted)
+
+    async def _ask_for_lease(self, runtime: Runtime, call: Call, owner: bytes, term: float) -> object:
+        engine = self.engine
+        if not engine.follower.ready.is_set:
+            await engine.warm_up(runtime)
+        try:
+            await engine.link.clear_the_way(runtime)
+            return await runtime.store.claim(_write_slot(call), owner, term, self.policy.load_timeout, False)
+        except BackendUnavailable as error:
+            engine.link.failed(error)
+            return None
+
+    def _new_owner(self) -> bytes:
+        """Named like a process of its own, as no lease stands in the way of the process that holds it."""
+        return self.engine.follower.leases.new_owner().replace(b".", b"-") + b".0"
+
+
+def _write_slot(call: Call) -> Slot:
+    """Under a name that nothing invalidates, since an invalidation ends a lease."""
+    name = b"x" + call.key[1:]
+    return Slot(name, b"", (name,), 1)

@@ -1,0 +1,125 @@
+"""`cached_batch`: its arguments, its results and its round trips."""
+
+import asyncio
+from uuid import UUID
+
+import pytest
+
+from cachelayer import Cache, ConfigError, UncacheableArgument, UncacheableValue
+
+
+@pytest.fixture
+def cache(connect, clock):
+    return connect("memory://", clock=clock, jitter=0)
+
+
+def test_other_arguments_are_part_of_each_key(cache):
+    asked = []
+
+    @cache.cached_batch(60, name="names", ignore=["db"])
+    def names(db, language, user_ids):
+        asked.append(user_ids)
+        return dict.fromkeys(user_ids, language)
+
+    ids = [UUID(int=1), ("a", 2)]
+    assert (
+        names(object(), "en", iter(ids))
+        == names(None, user_ids=ids, language="en")
+        == dict.fromkeys(ids, "en")
+    )
+    assert names(None, "nb", ids[:1]) == {ids[0]: "nb"}
+    names.invalidate(language="en", user_ids=("a", 2))
+    names(None, "en", ids)
+    names.invalidate_all()
+    names(None, "en", ids)
+    assert asked == [ids, ids[:1], ids[1:], ids]
+
+
+def test_a_method():
+    class Store:
+        @Cache("memory://").cached_batch(60, ignore=["self"], name="rows")
+        def rows(self, ids):
+            return dict.fromkeys(ids, type(self).__name__)
+
+    class Other(Store): ...
+
+    assert (Store().rows([1]), Other().rows([1]), Store().rows([1])) == (
+        {1: "Store"},
+        {1: "Other"},
+        {1: "Store"},
+    )
+    Store().rows.invalidate([1])
+    assert Store.rows.stats().local_entries == 0
+
+
+def test_each_value_has_its_own_ttl_and_condition(cache, clock):
+    asked = []
+
+    @cache.cached_batch(lambda value: value, name="rows", absent_ttl=5, when=lambda value: value != 30)
+    def rows(ids):
+        asked.append(ids)
+        return {number: number for number in ids if number}
+
+    for _ in range(3):
+        rows([0, 10, 20, 30])
+        clock.now += 6
+    assert asked[1:] == [[0, 30], [0, 10, 30]]
+
+
+def test_an_outer_function_inherits_the_tags_of_hits_and_of_loads(cache):
+    rows = cache.cached_batch(60, name="rows", tags=["row:{id}"])(lambda ids: {})
+    outer = cache.cached(60, name="outer")(lambda: rows([1, 2]))
+    rows([1])
+    for tag in ("row:1", "row:2", "row:3"):
+        outer(), cache.invalidate_tags(tag)
+    outer()
+    assert outer.stats().loads == 3
+
+
+def test_hits_take_one_command_and_an_outage_one_load(connect, server):
+    rows = connect(server.url, local_entries=0).cached_batch(60, name="rows")(lambda ids: dict.fromkeys(ids))
+    rows(range(2500))
+    sent, _ = server.commands_during(lambda: rows(range(100)))
+    assert [command[0] for command in sent if command[0] != "EVALSHA"] == ["MGET"]
+    server.kill()
+    assert (len(rows(range(100))), rows.stats().loads) == (100, 2)
+
+
+async def test_a_waiter_takes_over_from_a_cancelled_batch():
+    began, asked = asyncio.Event(), []
+
+    @Cache("memory://").cached_batch(60, name="rows")
+    async def rows(ids):
+        asked.append(ids)
+        if not began.is_set():
+            began.set()
+            await asyncio.Event().wait()
+        return dict.fromkeys(ids, 1)
+
+    first = asyncio.create_task(rows([1, 2, 3]))
+    await began.wait()
+    second = asyncio.create_task(rows([1, 2, 3]))
+    await asyncio.sleep(0)
+    first.cancel()
+    assert (await second, asked[1:]) == ({1: 1, 2: 1, 3: 1}, [[1], [2, 3]])
+
+
+@pytest.mark.parametrize(
+    ("ids", "result", "error", "message"),
+    [
+        ("abc", {}, UncacheableArgument, "list of ids, not one str"),
+        ([1, True], {}, UncacheableArgument, "both 1 and True"),
+        ([[1]], {}, UncacheableArgument, "not a list"),
+        ([1], [1], UncacheableValue, "dict by id"),
+        (["7"], {7: "row"}, UncacheableValue, "as str, and returned it as int"),
+    ],
+)
+def test_bad_ids_and_results(cache, ids, result, error, message):
+    with pytest.raises(error, match=message):
+        cache.cached_batch(60, name="rows")(lambda ids: result)(ids)
+
+
+def test_it_asks_which_parameter_has_the_ids(cache):
+    with pytest.raises(ConfigError, match="over="):
+        cache.cached_batch(60, name="rows")(lambda shop, codes: {})
+    assert cache.cached_batch(60, name="rows", over="codes")(lambda shop, codes: {shop: 1})(5, [5]) == {5: 1}
