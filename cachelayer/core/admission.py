@@ -140,7 +140,7 @@ class Admission:
         return bool(holders & held_up) and len(holders - held_up - self._held_up_by(holders)) < limit.places
 
     def _deadlocked(self, turns: list[Turn]) -> list[Turn]:
-        """Those that wait for a limit whose loads all wait for them, as when two functions call each other."""
+        """Those whose limit is full of loads that wait for them, as when two functions call each other."""
         while True:
             held_up = self._held_up_by(turns)
             stuck = [
