@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, Never, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Never, Self, TypeVar, Unpack
 
 from cachelayer.backend import EVERYTHING, run
 from cachelayer.config import Options, read_config, resolve
@@ -21,11 +21,10 @@ from cachelayer.strategies.cached import CachedFunction
 from cachelayer.strategies.keying import Key
 from cachelayer.strategies.options import read_options
 from cachelayer.strategies.tagging import Tags
-from cachelayer.strategies.typed import CachedBatch, Decorator
+from cachelayer.strategies.typed import BatchDecorator, Decorator
 from cachelayer.units import Duration
 
 K = TypeVar("K")
-P = ParamSpec("P")
 T = TypeVar("T")
 
 _warned_of_memory = False
@@ -112,10 +111,14 @@ class Cache:
         max_concurrent: int | None = None,
         max_queued: int | None = None,
         **unknown: Never,
-    ) -> Callable[[Callable[P, T]], CachedBatch[P, T]]:
+    ) -> BatchDecorator:
         """Cache a function that takes a list of ids and returns a dict: each id is an entry of its own."""
         options = read_options(Cache.cached_batch, locals())
-        return lambda function: BatchFunction(self._engine, function, options, over, absent_ttl).decorate()
+
+        def decorate(function: Any, /) -> Any:
+            return BatchFunction(self._engine, function, options, over, absent_ttl).decorate()
+
+        return decorate
 
     def get(self, key: object, default: Any = None) -> Any:
         """The key's value, or `default`."""

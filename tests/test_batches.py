@@ -1,11 +1,14 @@
 """`cached_batch`: its arguments, its results and its round trips."""
 
 import asyncio
+import functools
+import threading
 from uuid import UUID
 
 import pytest
 
 from cachelayer import Cache, ConfigError, UncacheableArgument, UncacheableValue
+from cachelayer_conformance.races import PATIENCE, eventually, joiners, results, start
 
 
 @pytest.fixture
@@ -76,6 +79,56 @@ def test_an_outer_function_inherits_the_tags_of_hits_and_of_loads(cache):
     assert outer.stats().loads == 3
 
 
+def test_a_decorator_below_gets_the_arguments_as_given():
+    def supplies(function):
+        @functools.wraps(function)
+        def wrapper(*args, upper=False, **kwargs):
+            found = function(*args, **{"language": "nb", **kwargs}, db="session")
+            return {key: text.upper() if upper else text for key, text in found.items()}
+
+        return wrapper
+
+    @Cache("memory://").cached_batch(60, name="rows", ignore=["db"])
+    @supplies
+    def rows(ids, language="en", db=None):
+        return dict.fromkeys(ids, f"{language} {db}")
+
+    assert [rows([1]), rows(ids=[1], language="en"), rows([1], upper=True)] == [
+        {1: "nb session"},
+        {1: "en session"},
+        {1: "NB SESSION"},
+    ]
+    rows.invalidate(1)
+    assert rows.stats().local_entries == 0
+
+
+@pytest.mark.parametrize(("ids", "shares"), [([1, 2], False), ([2, 666, 1, 3], True)])
+def test_an_error_reaches_only_the_batches_that_have_all_its_ids(cache, origin, ids, shares):
+    rows = cache.cached_batch(60, name="rows")(lambda ids: dict.fromkeys(ids, origin.read()))
+    origin.value, gate = PermissionError(), origin.pause()
+    first = start(rows, [1, 2, 666])
+    gate.wait()
+    origin.value = "new"
+    second = start(rows, ids)
+    eventually(lambda: joiners(cache))
+    gate.open()
+    assert first.exception(PATIENCE) and bool(second.exception(PATIENCE)) == shares
+
+
+def test_batches_that_call_themselves_do_not_wait_for_each_other(cache):
+    both, parents = threading.Barrier(2, timeout=PATIENCE), {"a1": "a", "b1": "b"}
+
+    @cache.cached_batch(60, name="paths")
+    def paths(ids):
+        if len(ids) == 2:
+            both.wait()
+        above = paths([parents[one] for one in ids if one in parents])
+        return {one: f"{above.get(parents.get(one), '')}/{one}" for one in ids}
+
+    found = results([start(paths, ["a", "b1"]), start(paths, ["b", "a1"])])
+    assert found == [{"a": "/a", "b1": "/b/b1"}, {"b": "/b", "a1": "/a/a1"}]
+
+
 def test_hits_take_one_command_and_an_outage_one_load(connect, server):
     rows = connect(server.url, local_entries=0).cached_batch(60, name="rows")(lambda ids: dict.fromkeys(ids))
     rows(range(2500))
@@ -107,7 +160,7 @@ async def test_a_waiter_takes_over_from_a_cancelled_batch():
 @pytest.mark.parametrize(
     ("ids", "result", "error", "message"),
     [
-        ("abc", {}, UncacheableArgument, "list of ids, not one str"),
+        ("abc", {}, UncacheableArgument, "list of ids as 'ids', not one str"),
         ([1, True], {}, UncacheableArgument, "both 1 and True"),
         ([[1]], {}, UncacheableArgument, "not a list"),
         ([1], [1], UncacheableValue, "dict by id"),

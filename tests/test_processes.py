@@ -220,7 +220,7 @@ class TestOnSeveralServers:
             holder = next(
                 n
                 for n in deployment.nodes
-                if b"%3Al%3A" in n.client.raw_command("lru_crawler metadump all", "END\r\n")
+                if b"%3Al%3A" in n.client.raw_command("lru_crawler metadump hash", "END\r\n")
             )
         else:
             holder = (

@@ -1,5 +1,6 @@
 """Refresh-ahead, stale values, fallbacks and the breaker, by an injected clock."""
 
+import asyncio
 import contextvars
 import threading
 
@@ -96,6 +97,105 @@ def test_a_refresh_sees_the_callers_context(open_cache, clock):
     clock.now += 110
     page(), refreshes_end(cache)
     assert page()[0] == "second" and page()[1] != threading.get_ident()
+
+
+def test_a_refresh_has_its_own_copy_of_plain_arguments(cache, origin, clock):
+    search = cache.cached(100, refresh_ahead=0.5, name="search")(
+        lambda query: [origin.read(), query.pop("page")]
+    )
+    search({"page": 1})
+    origin.value, gate, query, clock.now = "new", origin.pause(), {"page": 1}, clock.now + 60
+    search(query)
+    query["page"] = 2
+    gate.open(), refreshes_end(cache)
+    assert search({"page": 1}) == ["new", 1]
+
+
+def test_a_refresh_is_dropped_if_another_argument_is_changed_under_it(cache, origin, clock):
+    class Cursor:
+        page = 1
+
+        def __cache_key__(self):
+            return self.page
+
+    search = cache.cached(100, refresh_ahead=0.5, name="search")(lambda cursor: [origin.read(), cursor.page])
+    search(cursor := Cursor())
+    gate, clock.now = origin.pause(), clock.now + 60
+    search(cursor), gate.wait()
+    cursor.page = 2
+    gate.open(), refreshes_end(cache)
+    assert search(Cursor()) == ["old", 1]
+
+
+def test_a_refresh_waits_for_new_inner_values(cache, origin, clock):
+    inner = page_of(cache, origin, stale_while_revalidate=1000)
+    outer = cache.cached(100, stale_while_revalidate=1000, name="outer")(lambda: inner())
+    outer()
+    clock.now += 200
+    assert outer() == "old"
+    refreshes_end(cache)
+    assert outer() == "new"
+
+
+def test_a_refresh_that_ended_with_its_loop_is_made_up_for(open_cache, origin, clock):
+    @open_cache("memory://", clock=clock).cached(100, stale_while_revalidate=1000, name="page")
+    async def page():
+        for _ in range(20):
+            await asyncio.sleep(0)
+        return origin.read()
+
+    asyncio.run(page())
+    origin.value, clock.now = "new", clock.now + 200
+    assert [asyncio.run(page()) for _ in range(2)] == ["old", "new"]
+
+
+def test_one_functions_hung_refreshes_hold_up_no_other(cache, origin, clock, monkeypatch, caplog):
+    monkeypatch.setattr("cachelayer.core.background.MAX_RUNNING", 1)
+    hung = cache.cached(100, stale_while_revalidate=100, name="hung")(lambda number: origin.read())
+    hung(1), hung(2)
+    healthy, gate = page_of(cache, origin, stale_if_error=100, soft_timeout=PATIENCE), origin.pause()
+    clock.now += 110
+    hung(1), gate.wait()
+    assert (hung(2), healthy(), hung.stats().loads) == ("old", "new", 3)
+    assert "put off" in caplog.text
+    gate.open()
+
+
+def test_a_schedule_outlasts_a_load_that_hangs(connect, origin):
+    gate = origin.pause()
+    page = connect("memory://").cached(100, refresh_ahead=0.8, load_timeout="20ms", name="page")(
+        lambda: origin.read()
+    )
+    page.keep_warm()
+    assert eventually(lambda: origin.loads == 2)
+    gate.open()
+
+
+def test_refresh_keeps_the_old_value_if_an_inner_call_falls_back(cache, origin):
+    inner = cache.cached(1, name="inner", when=lambda _: False, fallback=lambda: "spare")(
+        lambda: origin.read()
+    )
+    page = cache.cached(100, name="page")(lambda: inner())
+    page()
+    origin.value = OSError()
+    assert (page.refresh(), page()) == ("spare", "old")
+
+
+@pytest.mark.parametrize("fallback", [None, lambda: "spare"])
+def test_nested_functions_that_share_a_breaker_count_each_failure_once(cache, origin, fallback):
+    breaker, origin.value, states = CircuitBreaker(failures=3), OSError(), []
+    inner = cache.cached(60, name="inner", breaker=breaker, fallback=fallback)(lambda: origin.read())
+    outer = cache.cached(60, name="outer", breaker=breaker, fallback=str)(lambda: inner())
+    for _ in range(3):
+        outer(), states.append(breaker.state)
+    assert states == ["closed", "closed", "open"]
+
+
+def test_an_error_outside_catch_does_not_open_the_breaker(cache):
+    breaker = CircuitBreaker(failures=1)
+    with pytest.raises(KeyError):
+        cache.cached(60, name="page", breaker=breaker, catch=OSError)(lambda: {}["missing"])()
+    assert breaker.state == "closed"
 
 
 def test_a_stale_value_comes_before_the_fallback_and_only_within_its_window(cache, origin, clock):

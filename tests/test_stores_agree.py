@@ -5,6 +5,8 @@ import random
 import pytest
 
 from cachelayer.backend import Busy, Found, Granted, Slot, Write, run
+from cachelayer.backend.journal import JournalTerms
+from cachelayer.strategies.writing.sqlite_journal import SqliteJournal
 
 TAGS = [b"t:a", b"t:b", b"t:c"]
 
@@ -35,8 +37,9 @@ def play(store, seed):
                 answer = run(store.read_many([slot, some_slot()]))
             case "claim":
                 owner = b"process%d.%d" % (chance.randrange(3), step)
-                answer = [run(store.claim(slot, owner, 600, 600, chance.random() < 0.8))]
-                if isinstance(answer[0], Granted):
+                term = chance.choice([600] * 5 + [0])
+                answer = [run(store.claim(slot, owner, term, 600, chance.random() < 0.8))]
+                if term and isinstance(answer[0], Granted):
                     loads.append((slot, owner, answer[0].since))
             case "fill" if loads:
                 slot, owner, since = loads.pop(chance.randrange(len(loads)))
@@ -80,3 +83,47 @@ def test_memory_and_redis_agree(open_cache, shared_redis, seed):
         "granted",
         "busy",
     }
+
+
+def play_journal(journal, seed):
+    """Ids differ between journals, so each is told by the number of the write that made it."""
+    chance, numbers, answers = random.Random(seed), {0: None}, []
+
+    def note_ids():
+        status = run(journal.status())
+        numbers.setdefault(status.newest, len(numbers))
+        return status.backlog, status.dead, numbers[status.oldest]
+
+    def append():
+        appended = run(journal.append(b"k%d" % chance.randrange(5), b"record %d" % len(answers), 12))
+        answers.append((appended and appended.backlog, note_ids()))
+
+    for _ in range(150):
+        key = b"k%d" % chance.randrange(5)
+        match chance.choice(["append", "append", "flush", "dead"]):
+            case "append":
+                append()
+            case "flush" if entries := run(journal.take(b"flusher", 0, chance.randint(1, 4))):
+                answers.append([(numbers[e.id], e.key, numbers[e.version], e.record) for e in entries])
+                answers.append(run(journal.take(b"another", 0, 1)))
+                append()
+                saved, error = chance.choice(
+                    [(True, None), (True, None), (False, None), (False, "bad row é")]
+                )
+                done = [entry.id for entry in entries if saved or error]
+                run(journal.settle(b"flusher", [e for e in entries if e.record], saved, done, error))
+            case "dead":
+                answers.append(sorted(run(journal.dead_letters(10))))
+                answers.append(run(journal.remove_dead([key], chance.random() < 0.7)))
+        answers.append((note_ids(), run(journal.latest(key))))
+    run(journal.renew(b"flusher", 0))
+    journal.close()
+    return answers
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_journals_in_sqlite_and_in_redis_agree(open_cache, shared_redis, seed):
+    in_redis = open_cache(shared_redis.url)._engine.backend.open_journals(JournalTerms(b"j", True, False))
+    answers = play_journal(in_redis.blocking, seed)
+    assert answers == play_journal(SqliteJournal(":memory:", b"j"), seed)
+    assert "bad row é" in str(answers)

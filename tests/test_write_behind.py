@@ -1,9 +1,11 @@
 """`WriteBehind`, on each kind of journal."""
 
+import asyncio
 import contextvars
 import os
 import sqlite3
 import sys
+import threading
 import types
 from contextlib import suppress
 from dataclasses import make_dataclass
@@ -13,15 +15,19 @@ import pytest
 from cachelayer import (
     BackendUnavailable,
     Cache,
+    CacheError,
     ConfigError,
     FlushTimeout,
     Overloaded,
+    UncacheableArgument,
     UncacheableValue,
     WriteBehind,
+    WriteThrough,
 )
 from cachelayer.backend import run
 from cachelayer_conformance.faces import table
 from cachelayer_conformance.races import PATIENCE, Gate, eventually, results, start
+from tests.support.deployments import Cluster
 from tests.support.servers import RedisServer
 
 
@@ -63,7 +69,7 @@ def behind(db, cleanup, monkeypatch):
         return rows
 
     def close(rows):
-        with suppress(FlushTimeout, BackendUnavailable):
+        with suppress(CacheError):
             rows.close(0.2)
 
     return behind
@@ -84,6 +90,15 @@ def test_writes_are_coalesced_and_the_last_wins(rows_of, db):
     assert rows.flush()
     assert db.batches == [{"hot": 49, ("cold", 0): [48], ("cold", 1): [49], "back": None}]
     assert rows.backlog().writes == 0
+
+
+def test_keys_that_are_equal_are_one_row(rows_of, db):
+    rows = rows_of(batch_size=1, background=False)
+    for key, value in [(1, "first"), (True, "second"), (1.0, "third"), (1, "last")]:
+        rows.put(key, value)
+    assert (rows.get(True), rows.flush(), db) == ("last", True, {1: "last"})
+    with pytest.raises(UncacheableArgument, match="unhashable"):
+        rows.put((1, [2]), 1)
 
 
 def test_a_batch_goes_when_it_is_full_or_old(rows_of, db):
@@ -153,6 +168,16 @@ def test_an_outage_of_the_database_makes_no_dead_letters(rows_of, db):
     assert (rows.flush(), len(db)) == (True, 10)
 
 
+def test_an_outage_that_follows_a_rows_first_failure_makes_no_dead_letter(rows_of, db):
+    rows, tries = rows_of(max_attempts=2, background=False), []
+    db.refuses = lambda values: "late" in values and (tries.append(values) or ConnectionError())
+    rows.put("early", 1), rows.put("late", 1)
+    flush = start(rows.flush)
+    eventually(lambda: len(tries) > 6)
+    db.refuses = lambda values: None
+    assert (flush.result(PATIENCE), len(db)) == (True, 2)
+
+
 def test_a_full_journal_makes_put_wait_and_then_raise(rows_of, db):
     rows = rows_of(max_pending=2, max_wait="20ms", background=False)
     rows.put(1, 1), rows.put(2, 2)
@@ -188,6 +213,54 @@ def test_a_write_of_a_class_that_has_changed_is_kept_whole(rows_of, db, monkeypa
     assert (rows.replay(), rows.flush(), db) == (1, True, {1: old(7)})
 
 
+@pytest.mark.parametrize("is_behind", [False, True])
+def test_a_loop_that_ends_waits_for_a_save_in_a_thread(open_cache, behind, durable, db, is_behind):
+    cache, gate, cancelled = open_cache(durable.url), Gate(), threading.Event()
+    db.hooks, db["key"] = [gate.block], "old"
+    through = WriteThrough(cache, "rows", load=db.get, save=lambda k, v: db.save_many({k: v}), ttl=60)
+    rows = behind(cache, delete_many=forget, batch_size=1) if is_behind else through
+
+    async def main():
+        async def note_the_end():
+            try:
+                await asyncio.Event().wait()
+            finally:
+                asyncio.get_running_loop().call_later(0.05, cancelled.set)
+                await asyncio.sleep(0.1)
+
+        tasks = asyncio.create_task(rows.aio.put("key", "new")), asyncio.create_task(note_the_end())
+        await asyncio.to_thread(gate.wait)
+        return tasks
+
+    ending = start(asyncio.run, main())
+    assert cancelled.wait(PATIENCE)
+    if is_behind:
+        assert run(rows._rows._journals.blocking.take(b"another", 0, 1)) is None
+    else:
+        assert rows.get("key") == "old"
+    gate.open(), results([ending])
+    assert (behind(cache).flush(), rows.get("key")) == (True, "new")
+
+
+def test_closing_from_a_signal_handler_during_a_put_does_not_hang(open_cache, behind, tmp_path, monkeypatch):
+    rows = behind(open_cache("memory://", timeout=0.01), journal=f"sqlite:///{tmp_path}/j")
+    monkeypatch.setattr(rows._rows._journals.blocking, "_append", lambda *_: rows.close())
+    with pytest.raises(BackendUnavailable, match="a signal interrupted"):
+        rows.put(1, 1)
+
+
+def test_a_cluster_node_whose_replica_is_away_takes_no_writes(open_cache, behind, cleanup):
+    deployment = cleanup.enter_context(Cluster(with_replicas=True))
+    rows = behind(open_cache(deployment.url, timeout=0.5), background=False)
+    assert rows.put(1, 1)
+    for node, replica in zip(deployment.nodes, deployment.replicas, strict=True):
+        node.client.config_set("appendonly", "yes")
+        replica.kill()
+    for message in ("no replica acknowledged", "has no replica", "has no replica"):
+        with pytest.raises(BackendUnavailable, match=message):
+            rows.put(2, 2)
+
+
 def test_the_flusher_sees_no_callers_context(open_cache, behind, durable, db):
     tenant = contextvars.ContextVar("tenant", default="nobody")
     rows = behind(open_cache(durable.url), save_many=lambda values: db.update(tenant=tenant.get()))
@@ -204,9 +277,11 @@ def test_a_replaced_flusher_repairs_what_it_overwrote(open_cache, behind, durabl
     quick.put("key", "new")
     durable.client.delete(f"{namespace}:#1:j:rows:1:lease")
     assert (quick.flush(), db) == (True, {"key": "new"})
+    db.refuses = lambda values: db.update(values) or quick.get("key") is None
     gate.open()
     eventually(lambda: len(db.batches) == 3)
     assert [batch["key"] for batch in db.batches] == ["new", "old", "new"]
+    eventually(lambda: quick.get("key") == "new")
 
 
 def test_a_write_that_arrives_after_its_timeout_does_not_replace_a_later_one(open_cache, behind, durable, db):

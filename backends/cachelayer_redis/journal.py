@@ -84,10 +84,10 @@ class RedisJournal(Journal):
         has_file, has_replica = info.get("aof_enabled") == "1", info.get("connected_slaves", "0") != "0"
         if info.get("maxmemory_policy", "").startswith("allkeys") and info.get("maxmemory") != "0":
             problem = f"may evict it under {info['maxmemory_policy']}: use noeviction or a volatile-* policy"
-        elif self._fails_over and not has_replica:
-            problem = (
-                "has no replica to acknowledge writes, and may be replaced by one that lacks them: attach one"
-            )
+        elif not has_replica and (
+            self._fails_over or (info.get("cluster_enabled") == "1" and await self._has_heir())
+        ):
+            problem = "has no replica to acknowledge writes, so a failover would lose them: connect one"
         elif not (has_file or has_replica):
             problem = "forgets it when it restarts: set appendonly yes, or attach a replica"
         else:
@@ -101,6 +101,11 @@ class RedisJournal(Journal):
             f"the write-behind journal isn't safe: {self._server.name} {problem}. "
             "Or give journal='sqlite:///path' or another Redis's URL, or accept_loss=True"
         )
+
+    async def _has_heir(self) -> bool:
+        """Whether the cluster knows a replica of this node, connected or not."""
+        nodes = [line.split() for line in (await self._command("CLUSTER", "NODES")).splitlines()]
+        return any(node[3] == me[0] for me in nodes if b"myself" in me[2] for node in nodes)
 
     async def append(self, key: bytes, record: bytes, limit: int) -> Appended | None:
         writer, reply = self._writer, 0

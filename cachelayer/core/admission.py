@@ -8,7 +8,8 @@ places of the loads that are only waiting.
 import asyncio
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
+from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 
 from cachelayer.core.loads import Load, current_load
@@ -49,8 +50,8 @@ class Turn:
     ) -> None:
         self._admission = admission
         self.limits, self.flights, self.loop = limits, flights, loop
-        self.parent, self.thread = current_load(), threading.get_ident()
-        self.granted, self.is_joined = Signal(), False
+        self.parent, self.beneath_loop = current_load(), None if loop else asyncio._get_running_loop()
+        self.granted, self.ticket = Signal(), 0
 
     def ask(self, may_queue: bool = True) -> bool:
         """Return whether the load may run. If not, it is in the queue, or `Overloaded` is raised."""
@@ -72,15 +73,17 @@ class Turn:
 class Admission:
     def __init__(self) -> None:
         self._lock = threading.RLock()  # The collector may end an abandoned load while this is held.
-        self._queue: dict[Turn, None] = {}
+        self._queue: dict[Turn, Hashable] = {}
+        self._lines: dict[Hashable, dict[Turn, None]] = {}
+        """The queue again, by kind. Loads of a kind fare alike, so only the first of each is looked at."""
+        self._tickets = count()
         self._queued: Counter[Limit] = Counter()
         self._holders: defaultdict[Limit, set[Turn]] = defaultdict(set)
 
     def enter(self, turn: Turn, may_queue: bool) -> None:
         with self._lock:
-            self._queue[turn] = None
-            turn.is_joined = any(flight.joined_by for flight in turn.flights)
-            self._queued.update(turn.limits)
+            turn.ticket = next(self._tickets)
+            self._enqueue(turn)
             self._dispatch()
             if turn.granted.is_set or self._held_up_by([turn]):
                 return
@@ -104,8 +107,9 @@ class Admission:
         """A load begins to wait for another's flight."""
         with self._lock:
             flight.joined_by += (joiner,)
-            for turn in self._queue:
-                turn.is_joined |= flight in turn.flights
+            for turn in [turn for turn in self._queue if flight in turn.flights]:
+                self._dequeue(turn)
+                self._enqueue(turn)
             self._dispatch()
 
     def _dispatch(self) -> None:
@@ -114,23 +118,19 @@ class Admission:
             return
         for holders in list(self._holders.values()):
             holders.difference_update([turn for turn in holders if turn.loop and turn.loop.is_closed()])
-        has_tasks = any(holder.loop for holders in self._holders.values() for holder in holders)
-        needed = {
-            turn: held_up
-            for turn in list(self._queue)
-            if (turn.parent or turn.is_joined or (has_tasks and not turn.loop))
-            and (held_up := self._held_up_by([turn]))
-        }
+        while turn := self._next():
+            self._dequeue(turn)
+            for limit in turn.limits:
+                self._holders[limit].add(turn)
+            turn.granted.set()
+
+    def _next(self) -> Turn | None:
+        firsts = sorted((next(iter(line)) for line in self._lines.values()), key=lambda turn: turn.ticket)
+        needed = {turn: held_up for turn in firsts if (held_up := self._held_up_by([turn]))}
         for turn, held_up in needed.items():
             if all(self._may_borrow(limit, held_up) for limit in self._full(turn)):
-                self._grant(turn)
-        for turn in list(self._queue):
-            if not self._full(turn):
-                self._grant(turn)
-            elif all(len(self._holders[limit]) >= limit.places for limit, n in self._queued.items() if n):
-                break
-        while stuck := self._deadlocked([turn for turn in needed if turn in self._queue]):
-            self._grant(stuck[0])
+                return turn
+        return next((turn for turn in firsts if not self._full(turn)), None) or self._deadlocked(list(needed))
 
     def _full(self, turn: Turn) -> list[Limit]:
         return [limit for limit in turn.limits if len(self._holders[limit]) >= limit.places]
@@ -139,15 +139,15 @@ class Admission:
         holders = self._holders[limit]
         return bool(holders & held_up) and len(holders - held_up - self._held_up_by(holders)) < limit.places
 
-    def _deadlocked(self, turns: list[Turn]) -> list[Turn]:
-        """Those whose limit is full of loads that wait for them, as when two functions call each other."""
+    def _deadlocked(self, turns: list[Turn]) -> Turn | None:
+        """One of those whose limit is full of loads that wait for them: two functions call each other."""
         while True:
             held_up = self._held_up_by(turns)
             stuck = [
                 turn for turn in turns if any(self._holders[limit] <= held_up for limit in self._full(turn))
             ]
             if len(stuck) == len(turns):
-                return stuck
+                return stuck[0] if stuck else None
             turns = stuck
 
     def _held_up_by(self, turns: Iterable[Turn]) -> set[Turn]:
@@ -160,25 +160,27 @@ class Admission:
                 if (load := waiting.pop()) not in seen:
                     seen.add(load)
                     waiting += _waiting_for(load)
-            if turn.loop is None:  # A sync caller holds up the tasks of its thread's event loop.
+            if turn.beneath_loop:  # A sync caller holds up the tasks of its thread's event loop.
                 found.update(
                     holder
                     for holders in self._holders.values()
                     for holder in holders
-                    if holder.loop and holder.thread == turn.thread
+                    if holder.loop is turn.beneath_loop
                 )
         found.update(load.turn for load in seen if load.turn and load.turn.granted.is_set)
         return found
 
-    def _grant(self, turn: Turn) -> None:
-        self._dequeue(turn)
-        for limit in turn.limits:
-            self._holders[limit].add(turn)
-        turn.granted.set()
+    def _enqueue(self, turn: Turn) -> None:
+        is_joined = any(flight.joined_by for flight in turn.flights)
+        self._queue[turn] = kind = turn if is_joined else (turn.limits, turn.parent, turn.beneath_loop)
+        self._lines.setdefault(kind, {})[turn] = None
+        self._queued.update(turn.limits)
 
     def _dequeue(self, turn: Turn) -> None:
-        if turn in self._queue:
-            del self._queue[turn]
+        if kind := self._queue.pop(turn, None):
+            del self._lines[kind][turn]
+            if not self._lines[kind]:
+                del self._lines[kind]
             self._queued.subtract(turn.limits)
 
 

@@ -1,4 +1,4 @@
-"""The refreshes that this process is running: one for a key, and only so many at once."""
+"""The refreshes that this process is running: one for a key, and only so many for a function."""
 
 import threading
 import time
@@ -6,8 +6,10 @@ from collections.abc import Callable, Hashable
 
 from cachetools import LRUCache
 
+from cachelayer.core.calls import Call
 from cachelayer.core.flights import Outcome
 from cachelayer.core.runtime import Runtime, Signal
+from cachelayer.errors import Overloaded
 
 MAX_RUNNING = 64
 _MAX_RESTING = 10_000
@@ -16,11 +18,12 @@ _MAX_RESTING = 10_000
 class Job(Signal):
     """Set when it ends."""
 
-    __slots__ = ("began", "failed", "key", "outcome")
+    __slots__ = ("began", "failed", "is_through", "key", "outcome", "source")
 
-    def __init__(self, key: Hashable) -> None:
+    def __init__(self, call: Call) -> None:
         super().__init__()
-        self.key, self.began, self.failed = key, time.monotonic(), False
+        self.key, self.source, self.began = (call.key, call.variant), call.source, time.monotonic()
+        self.failed = self.is_through = False
         self.outcome: Outcome | None = None
         """For the caller that began it, and no other."""
 
@@ -32,6 +35,7 @@ class Background:
         self._latest: dict[Hashable, Job] = {}
         self._running: set[Job] = set()
         self._resting: LRUCache[Hashable, float] = LRUCache(_MAX_RESTING)
+        self._cut_short: LRUCache[Hashable, bool] = LRUCache(_MAX_RESTING)
         self.schedules: set[Signal] = set()
         """Setting one stops its schedule."""
 
@@ -41,8 +45,10 @@ class Background:
             job = self._latest.get(mine.key)
             if job and mine.began < job.began + timeout:
                 return job
-            if len(self._running) >= MAX_RUNNING or self._clock() < self._resting.get(mine.key, 0):
+            if self._clock() < self._resting.get(mine.key, 0):
                 return None
+            if sum(other.source is mine.source for other in self._running) >= MAX_RUNNING:
+                raise Overloaded(f"{MAX_RUNNING} of its refreshes are still running")
             self._latest[mine.key] = mine
             self._running.add(mine)
             return mine
@@ -52,8 +58,15 @@ class Background:
         with self._lock:
             self._resting[job.key] = self._clock() + seconds
 
+    def was_cut_short(self, job: Job) -> bool:
+        """Whether its key's last job was cancelled, as when each request has an event loop of its own."""
+        with self._lock:
+            return self._cut_short.pop(job.key, False)
+
     def end(self, job: Job) -> None:
         with self._lock:
+            if not job.is_through:
+                self._cut_short[job.key] = True
             self._running.discard(job)
             if self._latest.get(job.key) is job:
                 del self._latest[job.key]

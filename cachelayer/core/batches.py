@@ -10,11 +10,12 @@ from inspect import isawaitable
 from typing import Any
 
 from cachelayer.backend import Busy, Found, Granted
-from cachelayer.core.calls import Call, Policy
+from cachelayer.core.calls import Call, Policy, Source
 from cachelayer.core.codec import OtherRelease, Unreadable
 from cachelayer.core.engine import Engine
 from cachelayer.core.flights import Flight, Outcome, next_ticket
-from cachelayer.core.loading import Claim, load
+from cachelayer.core.loading import Claim, load, load_alone
+from cachelayer.core.loads import current_load
 from cachelayer.core.reading import accept, beside, deliver, look_up_many, may_load, obtain, own_copy
 from cachelayer.core.runtime import Runtime
 from cachelayer.errors import BackendUnavailable
@@ -30,10 +31,12 @@ class Batch:
         self._engine, self._runtime, self._policy, self._loader = engine, runtime, policy, loader
         self._arrived = next_ticket()
         self._values: dict[Hashable, Any] = {}
+        self._asked: set[Hashable] = set()
 
     async def read(self, calls: list[Call]) -> dict[Hashable, Any]:
         """Return each call's value, by its local key."""
         engine, runtime = self._engine, self._runtime
+        self._asked.update([call.local_key for call in calls])
         for start in range(0, len(calls), _PER_TRIP):
             some = calls[start : start + _PER_TRIP]
             for call, outcome in zip(some, await look_up_many(engine, runtime, some), strict=True):
@@ -41,7 +44,9 @@ class Batch:
                     self._take(call, outcome)
         while calls := self._missing(calls):
             others = await self._load_unclaimed(calls)
-            if calls := self._missing(calls):
+            if (calls := self._missing(calls)) and _is_inside_a_load_of(calls[0].source):
+                await self._load_alone(calls)
+            elif calls:
                 # Waiting for one is waiting for most: they tend to be in one other batch.
                 first = calls[0]
                 self._take(
@@ -61,7 +66,14 @@ class Batch:
         return [call for call in calls if call.local_key not in self._values]
 
     def _take(self, call: Call, outcome: Outcome) -> None:
-        self._values[call.local_key] = deliver(self._runtime, outcome)
+        if outcome.failed_with <= self._asked:  # Or the error may be about an id that this batch lacks.
+            self._values[call.local_key] = deliver(self._runtime, outcome)
+
+    async def _load_alone(self, calls: list[Call]) -> None:
+        """For a function that calls itself: the batch that it would wait for may be waiting for it."""
+        values = (await load_alone(self._runtime, calls[0], partial(self._loader, calls))).value
+        for call, value in zip(calls, values, strict=True):
+            self._take(call, Outcome(value, call.names, 0))
 
     def _load_one(self, call: Call) -> Any:
         async def awaited() -> Any:
@@ -160,3 +172,10 @@ class Batch:
             if again:
                 to_load += await self._claim_some(again, look)
         return to_load
+
+
+def _is_inside_a_load_of(source: Source) -> bool:
+    load = current_load()
+    while load and load.source is not source:
+        load = load.parent
+    return load is not None

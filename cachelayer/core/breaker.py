@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Literal
 
 from cachelayer.errors import CacheError, CircuitOpen, ConfigError
@@ -11,7 +12,15 @@ from cachelayer.units import Duration, to_positive, to_seconds
 
 Catch = type[Exception] | tuple[type[Exception], ...]
 
-_probes_around: ContextVar[tuple[object, ...]] = ContextVar("cachelayer_probes", default=())
+
+@dataclass(eq=False)
+class _Call:
+    breaker: "CircuitBreaker"
+    is_counted: bool = False
+    """A call inside it has failed, so its own end, a failure or a fallback, tells nothing new."""
+
+
+_calls_around: ContextVar[tuple[_Call, ...]] = ContextVar("cachelayer_guarded", default=())
 
 
 class CircuitBreaker:
@@ -50,27 +59,31 @@ class CircuitBreaker:
             raise CircuitOpen(f"the circuit is open for another {left:.3g} s", left)
 
     @contextmanager
-    def guard(self) -> Iterator[None]:
-        """Run a block as one call, sync or async, or raise `CircuitOpen`."""
-        probes, call, around = self._probes, object(), _probes_around.get()
+    def guard(self, catch: Catch = Exception) -> Iterator[None]:
+        """Run a block as one call, sync or async, or raise `CircuitOpen`. `catch` narrows the breaker's."""
+        probes, call, around = self._probes, _Call(self), _calls_around.get()
+        is_failure = None
         self.check()
         try:
             # A probe's nested calls must pass, or it could never succeed.
             if self._open_until is not None and not any(outer in probes for outer in around):
                 self._begin_probe(probes, call)
-                _probes_around.set((*around, call))
+            _calls_around.set((*around, call))
             yield
-        except Exception as error:
-            if probes is self._probes and not isinstance(error, CacheError):
-                self.failed() if isinstance(error, self._catch) else self.succeeded()
+            is_failure = False
+        except CacheError:
             raise
-        else:
-            if probes is self._probes:
-                self.succeeded()
+        except Exception as error:
+            is_failure = isinstance(error, self._catch) and isinstance(error, catch)
+            raise
         finally:
+            if is_failure is not None and probes is self._probes and not call.is_counted:
+                self.failed() if is_failure else self.succeeded()
+            for outer in around if is_failure else ():
+                outer.is_counted |= outer.breaker is self
             probes.pop(call, None)
-            if call in _probes_around.get():
-                _probes_around.set(around)
+            if call in _calls_around.get():  # Not if the collector is ending it, in another context.
+                _calls_around.set(around)
 
     def _begin_probe(self, probes: dict[object, float], call: object) -> None:
         now = self._clock()

@@ -48,6 +48,10 @@ class Policy:
     """How long the server keeps an entry after it has expired."""
     limit: "Limit | None" = None
     breaker: "CircuitBreaker | None" = None
+    catch: tuple[type[Exception], ...] = (Exception,)
+    """What counts as the origin failing."""
+    refreshes: bool = False
+    """There is an old value already, so a new one that is built on stale values would be no use."""
     waits: bool = True
     """False for a refresh, which is `Declined` rather than wait for a flight, a lease or a place."""
 

@@ -13,7 +13,7 @@ before the command that checked the result was sent.
 import asyncio
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from itertools import count
 from math import inf
@@ -44,6 +44,8 @@ class Outcome:
     ttl: float = 0
     """Of a new value. 0 if it mustn't be kept."""
     age: Age | None = None
+    failed_with: frozenset[Hashable] = frozenset()
+    """After a batch's error, the local keys of all its calls: any of them may be the cause."""
 
     @property
     def local_life(self) -> float:

@@ -50,7 +50,9 @@ async def load(
         if claim.lease:
             flight.since = since = claim.lease.since
             leases.keep(claim.owner, claim.call, policy.load_timeout, flight.is_stalled)
-    this = Load(local, since, set(), current_load(), [claim.flight for claim in claims], turn)
+    this = Load(
+        claims[0].call.source, local, since, set(), current_load(), [claim.flight for claim in claims], turn
+    )
     outcomes = await _produce(engine, runtime, [claim.call for claim in claims], policy, loader, this, many)
     leased: Loaded = []
     unjudged: Loaded = []
@@ -121,14 +123,15 @@ async def reload(
         if turn and not turn.ask():
             await turn.wait(runtime, policy.load_timeout)
         since, mark = await position_now(engine, runtime), engine.local.mark
-        this = Load(engine.local, since, set(), current_load(), (), turn)
+        this = Load(call.source, engine.local, since, set(), current_load(), (), turn, refreshes=True)
         (outcome,) = await _produce(engine, runtime, [call], policy, loader, this, False)
     finally:
         if turn:
             turn.end()
     if outcome.error:
         raise runtime.raisable(outcome.error)
-    await replace_since(engine, runtime, call, outcome, policy, since, mark)
+    if MAKESHIFT not in outcome.names:  # As good as a failure, after which the old value stays.
+        await replace_since(engine, runtime, call, outcome, policy, since, mark)
     inherit(outcome.names, outcome.vouched and since is not None)
     return outcome.value
 
@@ -179,11 +182,12 @@ async def _produce(
 ) -> list[Outcome]:
     """Run the loader and encode its result. An outcome's TTL is 0 if it mustn't be kept."""
     source, outcomes, began = calls[0].source, [], engine.clock()
+    this.refreshes |= policy.refreshes or bool(this.parent and this.parent.refreshes)
     running.add(this)
     token = current.set(this)
     try:
         if policy.breaker:
-            with policy.breaker.guard():
+            with policy.breaker.guard(policy.catch):
                 source.loads += 1
                 result = await runtime.call(loader)
         else:
@@ -199,7 +203,8 @@ async def _produce(
     except (Exception, Raised) as error:
         source.errors += 1
         cause = error.args[0] if isinstance(error, Raised) else error
-        outcomes = [Outcome(None, call.names, 0, error=cause) for call in calls]
+        asked = frozenset(call.local_key for call in calls) if many else frozenset()
+        outcomes = [Outcome(None, call.names, 0, error=cause, failed_with=asked) for call in calls]
     finally:
         if this.turn:
             this.turn.end()

@@ -18,6 +18,7 @@ MAKESHIFT = b"!"
 
 @dataclass(slots=True, eq=False)
 class Load:
+    source: object
     tier: object
     """The local tier of the cache that is loading."""
     since: int | None
@@ -29,6 +30,8 @@ class Load:
     tainted: bool = False
     """It used a value that the server never vouched for."""
     stale_at: float = inf
+    refreshes: bool = False
+    """It is a refresh, or part of one."""
 
 
 current: ContextVar[Load | None] = ContextVar("cachelayer_load", default=None)

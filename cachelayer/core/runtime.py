@@ -8,7 +8,7 @@ import asyncio
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from inspect import isawaitable
 from typing import Any, TypeVar
@@ -65,6 +65,10 @@ class Runtime(ABC):
     @abstractmethod
     async def detach(self, flow: Coroutine[Any, Any, T], done: Callable[[], None]) -> T:
         """Run a flow that goes on if this caller is cancelled. Call `done` however it ends."""
+
+    async def see_through(self, work: Awaitable[T]) -> T:
+        """Await work that runs in a thread. A cancellation, which can't stop it, waits for its end."""
+        return await work
 
     @abstractmethod
     def spawn(self, flow: Coroutine[Any, Any, None], done: Callable[[], None]) -> None:
@@ -163,6 +167,15 @@ class AsyncioRuntime(Runtime):
 
     def spawn(self, flow: Coroutine[Any, Any, None], done: Callable[[], None]) -> None:
         self._keep(asyncio.create_task(flow, context=context_of_its_own()), done)
+
+    async def see_through(self, work: Awaitable[T]) -> T:
+        future = asyncio.ensure_future(work)
+        try:
+            return await asyncio.shield(future)
+        finally:
+            while not future.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([future])
 
     def _keep(self, task: asyncio.Task[T], done: Callable[[], None]) -> asyncio.Task[T]:
         def finished(task: asyncio.Task[T]) -> None:

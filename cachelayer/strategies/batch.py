@@ -36,7 +36,7 @@ class BatchFunction(CachedFunction):
         over: str | None,
         absent_ttl: Duration | None,
     ) -> None:
-        self._over = over
+        self._over = over or ""
         super().__init__(engine, function, options)
         policy, when = self._policy, self._policy.when
         absent = _ABSENT_TTL_BESIDE_A_FUNCTION if callable(policy.ttl) else policy.ttl
@@ -53,9 +53,9 @@ class BatchFunction(CachedFunction):
         keyed, name = self._keying.keyed, self._parameters.function_name
         plain = [p.name for p in keyed if p.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)]
         candidates = [p for p in plain if p not in ("self", "cls")]
-        if self._over is None and len(candidates) > 1:
+        if not self._over and len(candidates) > 1:
             candidates = [p for p in candidates if re.search("(^|_)(ids|keys)$", p)]
-        if self._over is None and len(candidates) == 1:
+        if not self._over and len(candidates) == 1:
             (self._over,) = candidates
         if self._over not in plain:
             raise ConfigError(f"name the parameter of {name} that has the ids, as in over='user_ids'")
@@ -66,10 +66,10 @@ class BatchFunction(CachedFunction):
 
     def decorate(self) -> Any:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return run(self._read_all(self._engine.blocking, self._parameters.bind(args, kwargs)))
+            return run(self._read_all(self._engine.blocking, args, kwargs))
 
         async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
-            return await self._read_all(self._engine.asyncio, self._parameters.bind(args, kwargs))
+            return await self._read_all(self._engine.asyncio, args, kwargs)
 
         return self._dress(async_wrapper if self._is_async else wrapper)
 
@@ -85,11 +85,24 @@ class BatchFunction(CachedFunction):
         rest = self._keying.local_key(self._with(arguments, None))
         return [(rest, self._frozen(one)) for one in ids]
 
-    async def _read_all(self, runtime: Runtime, arguments: Arguments) -> dict[Any, Any]:
-        engine, source, given = self._engine, self._source, arguments[self._index]
+    async def _read_all(self, runtime: Runtime, args: Arguments, kwargs: dict[str, Any]) -> dict[Any, Any]:
+        engine, source, over = self._engine, self._source, self._over
+        is_positional = (
+            self._index < len(args)
+            and self._parameters.all[self._index].kind <= Parameter.POSITIONAL_OR_KEYWORD
+        )
+
+        def with_ids(ids: object) -> tuple[Arguments, dict[str, Any]]:
+            """The caller's arguments as they were given, which a decorator below may mind."""
+            return (self._with(args, ids), kwargs) if is_positional else (args, kwargs | {over: ids})
+
+        given = args[self._index] if is_positional else kwargs.get(over)
         if isinstance(given, str | bytes) or not isinstance(given, Iterable):
-            raise UncacheableArgument(f"{source.name} takes a list of ids, not one {type(given).__name__}")
-        rest, facet = self._keying.local_key(self._with(arguments, None)), self._keying.facet(arguments)
+            raise UncacheableArgument(
+                f"{source.name} takes a list of ids as {over!r}, not one {type(given).__name__}"
+            )
+        looked_up: Any = self._look_up(*with_ids(None))
+        (rest, facet), arguments = looked_up if self._has_facet else ((looked_up[0], None), looked_up[1])
         ids: dict[Hashable, Any] = {}
         found: dict[Hashable, Any] = {}
         missing = []
@@ -110,7 +123,8 @@ class BatchFunction(CachedFunction):
 
         def load(calls: Sequence[Call]) -> Any:
             wanted = [ids[call.local_key] for call in calls]
-            result = self._parameters.call(self._function, self._with(arguments, list(wanted)))
+            positional, keywords = with_ids(list(wanted))
+            result = self._function(*positional, **keywords)
             return self._split_later(wanted, result) if self._is_async else self._split(wanted, result)
 
         if missing:

@@ -23,6 +23,7 @@ from cachelayer.strategies.keying import Keying
 from cachelayer.strategies.methods import Method
 from cachelayer.strategies.options import BARE_DECORATOR, Options, is_async
 from cachelayer.strategies.parameters import Arguments, Parameters
+from cachelayer.strategies.pinning import pinned
 from cachelayer.strategies.shielding import Schedule, Shield
 from cachelayer.strategies.stacked import is_stacked, stacked_look_up, wrap_stacked
 from cachelayer.strategies.tagging import Tags, make_tagger
@@ -130,8 +131,11 @@ class CachedFunction:
         def keep_warm(*args: Any, **kwargs: Any) -> Schedule:
             if not (self._shield and self._policy.refresh_ahead):
                 raise ConfigError(f"keep_warm needs refresh_ahead on {self._source.name}, such as 0.8")
-            call = cast(AgingCall, self._call(*self._look_up(instance + args, kwargs)))
-            loader = functools.partial(self._function, *instance, *args, **kwargs)
+            key, arguments = self._look_up(instance + args, kwargs)
+            call = cast(AgingCall, self._call(key, arguments))
+            loader = self._pinned(
+                key, arguments, functools.partial(self._function, *instance, *args, **kwargs)
+            )
             if self._is_async:
                 engine.asyncio.loop()  # Raises if none is running.
             return self._shield.keep_warm(engine.asyncio if self._is_async else engine.blocking, call, loader)
@@ -171,14 +175,20 @@ class CachedFunction:
         return self._read(self._engine.asyncio, key, arguments, loader)
 
     def _read(
-        self, runtime: Runtime, key: Hashable, arguments: Arguments, loader: Callable[[], Any] | None
+        self, runtime: Runtime, key: Hashable, arguments: Arguments, given: Callable[[], Any] | None
     ) -> Coroutine[Any, Any, Any]:
-        call, loader = self._call(key, arguments), loader or self._loader(arguments)
+        call, loader = self._call(key, arguments), given or self._loader(arguments)
         if self._shield is None:
             return read(self._engine, runtime, call, self._policy, loader)
+        pin = functools.partial(self._pinned, key, arguments, given)
         return self._shield.read(
-            runtime, call, loader, self._fallback and functools.partial(self._fallback, arguments)
+            runtime, call, loader, pin, self._fallback and functools.partial(self._fallback, arguments)
         )
+
+    def _pinned(self, key: Hashable, arguments: Arguments, given: Any) -> Callable[[], Any]:
+        """`given` is the call as the caller made it, if a decorator below minds."""
+        call = given or self._parameters.call(functools.partial(functools.partial, self._function), arguments)
+        return pinned(call, key, self._look_up, not self._policy.borrows, self._source.name)
 
     def _call(self, local_key: Any, arguments: Arguments) -> Call:
         """A facet, such as the subclass, tells values apart without hiding them from an invalidation."""

@@ -77,6 +77,7 @@ def _read_policy(given: Mapping[str, Any], grace: float) -> Policy:
         grace=grace,
         limit=make_limit("", given["max_concurrent"], given["max_queued"]),
         breaker=breaker,
+        catch=to_catch(given.get("catch", Exception)),
     )
 
 
@@ -87,7 +88,7 @@ def _read_cover(given: Mapping[str, Any]) -> Cover:
     )
     if soft_timeout and not failing:
         raise ConfigError("soft_timeout serves a stale value: say with stale_if_error how old it may be")
-    return Cover(revalidating, failing, soft_timeout, to_catch(given.get("catch", Exception)))
+    return Cover(revalidating, failing, soft_timeout)
 
 
 def checked_ttl(ttl: Ttl) -> float | Callable[[Any], Any]:

@@ -17,7 +17,7 @@ from cachelayer.core.calls import Call, Policy
 from cachelayer.core.engine import Engine
 from cachelayer.core.flights import Outcome
 from cachelayer.core.link import log
-from cachelayer.core.loads import MAKESHIFT, note_makeshift
+from cachelayer.core.loads import MAKESHIFT, current_load, note_makeshift
 from cachelayer.core.reading import Declined, deliver, look_up, obtain
 from cachelayer.core.runtime import Runtime, Signal
 from cachelayer.errors import ConfigError, LoadTimeout, Overloaded, UncacheableArgument, UncacheableValue
@@ -40,7 +40,6 @@ class Cover:
     stale_while_revalidate: float
     stale_if_error: float
     soft_timeout: float | None
-    catch: tuple[type[Exception], ...]
 
 
 class Schedule:
@@ -57,14 +56,17 @@ class Shield:
     def __init__(self, engine: Engine, policy: Policy, cover: Cover) -> None:
         self._engine, self._policy, self._cover = engine, policy, cover
         # A refresh has no caller to outlive: it is either in the background already, or borrows.
-        self._patient = replace(policy, borrows=True)
-        self._impatient = replace(policy, borrows=True, waits=False)
+        self._patient = replace(policy, borrows=True, refreshes=True)
+        self._impatient = replace(self._patient, waits=False)
         self._logged_at = -inf
 
-    async def read(self, runtime: Runtime, call: Call, loader: Loader, fallback: Loader | None) -> Any:
+    async def read(
+        self, runtime: Runtime, call: Call, loader: Loader, pin: Callable[[], Loader], fallback: Loader | None
+    ) -> Any:
+        """`pin` makes a loader that may outlive the caller."""
         outcome = None
         if isinstance(call, AgingCall) and (kept := await self._kept(runtime, call, inf)):
-            outcome = await self._refresh_if_due(runtime, call, loader, kept)
+            outcome = await self._refresh_if_due(runtime, call, loader, pin, kept)
         outcome = outcome or await obtain(self._engine, runtime, call, self._policy, loader)
         if (error := outcome.error) and self._covers(error):
             window = self._cover.stale_if_error
@@ -83,7 +85,7 @@ class Shield:
         return kept if kept and kept.age and -kept.age.expires_in < window else None
 
     async def _refresh_if_due(
-        self, runtime: Runtime, call: AgingCall, loader: Loader, kept: Outcome
+        self, runtime: Runtime, call: AgingCall, loader: Loader, pin: Callable[[], Loader], kept: Outcome
     ) -> Outcome | None:
         """Return None if the caller has to wait for a load, as after any miss."""
         assert kept.age
@@ -93,18 +95,24 @@ class Shield:
         will_do = overdue < cover.stale_while_revalidate
         if not will_do and not (cover.soft_timeout and overdue < cover.stale_if_error):
             return None
-        mine = Job((call.key, call.variant))
-        job = background.join(mine, self._policy.load_timeout)
+        if overdue >= 0 and (outer := current_load()) and outer.refreshes:
+            return None
+        mine, policy = Job(call), self._impatient if will_do else self._patient
+        job, is_inline = self._join(mine, call), False
         if job is mine:
-            flow = self._refresh(runtime, mine, call, loader, self._impatient if will_do else self._patient)
-            if self._policy.borrows:
-                try:
-                    await flow
-                finally:
+            is_inline = background.was_cut_short(mine) or self._policy.borrows
+            try:
+                if not is_inline:
+                    runtime.spawn(
+                        self._refresh(runtime, mine, call, pin(), policy), partial(background.end, mine)
+                    )
+                else:
+                    await self._refresh(runtime, mine, call, loader, policy)
                     background.end(mine)
-            else:
-                runtime.spawn(flow, partial(background.end, mine))
-        if job is None or (will_do and not (job is mine and self._policy.borrows)):
+            except BaseException:
+                background.end(mine)
+                raise
+        if job is None or (will_do and not is_inline):
             return _served(call, kept)
         await runtime.wait(job, max(0, job.began + (cover.soft_timeout or 0) - time.monotonic()))
         if mine.outcome and not (will_do and mine.outcome.error):
@@ -113,6 +121,13 @@ class Shield:
             again = await self._kept(runtime, call, self._policy.grace)
             return again and _served(call, again)
         return None
+
+    def _join(self, mine: Job, call: Call) -> Job | None:
+        try:
+            return self._engine.background.join(mine, self._policy.load_timeout)
+        except Overloaded as error:
+            self._log(call, "its refresh was put off", error)
+            return None
 
     async def _refresh(
         self, runtime: Runtime, job: Job, call: AgingCall, loader: Loader, policy: Policy
@@ -123,8 +138,9 @@ class Shield:
                 engine, runtime, _taking(call, Takes.NOT_DUE), policy, loader
             )
         except Declined:
-            engine.background.rest(job, _REST_AFTER_DECLINING)
-            return
+            job.is_through = True
+            return engine.background.rest(job, _REST_AFTER_DECLINING)
+        job.is_through = True
         if outcome.error:
             self._log(call, "its refresh failed", outcome.error)
             job.failed = self._covers(outcome.error)
@@ -148,14 +164,17 @@ class Shield:
             elif engine.link.down:  # There is nowhere to keep it.
                 pause = _SCHEDULE_CHECKS_EVERY
             else:
-                job, pause = Job((call.key, call.variant)), retry_after
-                await self._refresh(runtime, job, call, loader, self._impatient)
-                if job.outcome:  # It stays at this only while loads fail, or can't be stored.
+                mine, pause = Job(call), retry_after
+                if self._join(mine, call) is mine:
+                    flow = self._refresh(runtime, mine, call, loader, self._impatient)
+                    runtime.spawn(flow, partial(engine.background.end, mine))
+                    await runtime.wait(mine, self._policy.load_timeout)
+                if mine.outcome:  # The pause grows only while loads fail, or can't be stored.
                     retry_after = min(2 * retry_after, _SCHEDULE_RETRIES_WITHIN)
             await runtime.wait(stopped, pause)
 
     def _covers(self, error: BaseException) -> bool:
-        return isinstance(error, (Overloaded, LoadTimeout, *self._cover.catch)) and not isinstance(
+        return isinstance(error, (Overloaded, LoadTimeout, *self._policy.catch)) and not isinstance(
             error, _MISUSE
         )
 

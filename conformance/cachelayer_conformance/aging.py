@@ -69,7 +69,8 @@ def test_a_refresh_reaches_every_copy_of_a_sharded_entry(connect, url, origin):
     eventually(lambda: page() and origin.loads == 2)
     gate.open()
     refreshes_end(cache)
-    assert {page() for _ in range(30)} == {"new"}
+    eventually(lambda: {page() for _ in range(30)} == {"new"})
+    assert origin.loads == 2
 
 
 def test_an_invalidation_during_a_refresh_wins(cache, other, origin):

@@ -46,6 +46,8 @@ class WriteBehind(Table[K, V]):
         max_attempts: int = 5,
         background: bool = True,
     ) -> None:
+        if not isinstance(background, bool):
+            raise ConfigError("background must be True or False")
         if (batch_size := to_positive(batch_size, "batch_size")) > _MAX_BATCH_SIZE:
             raise ConfigError(f"batch_size can be {_MAX_BATCH_SIZE} at most")
         shape, max_pending = read_shape(cache, name, load, ttl, tags), to_positive(max_pending, "max_pending")
@@ -85,7 +87,7 @@ class WriteBehind(Table[K, V]):
         return run(self._rows.remove_dead(self._engine.blocking, keys, replay=False))
 
     def close(self, timeout: Duration = 60) -> None:
-        """Flush, if this process has been flushing, and stop. What is unsaved stays in the journal."""
+        """Flush, unless that is left to a worker, and stop. What is unsaved stays in the journal."""
         run(self._rows.close(self._engine.blocking, timeout))
 
     def __enter__(self) -> Self:

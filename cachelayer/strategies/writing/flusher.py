@@ -19,7 +19,7 @@ from cachelayer.core.engine import Engine
 from cachelayer.core.invalidation import invalidate_now
 from cachelayer.core.link import log
 from cachelayer.core.runtime import Runtime, Signal
-from cachelayer.errors import BackendUnavailable, CacheError, ConfigError
+from cachelayer.errors import BackendUnavailable, CacheError
 from cachelayer.strategies.writing import records
 from cachelayer.strategies.writing.rows import DELETED, Callback
 
@@ -28,6 +28,7 @@ _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 10.0
 _MAX_ASIDE = 10_000
 _LOG_EVERY = 60.0
 _ERRORS_OF_DATA = {"ValueError", "TypeError", "LookupError", "ArithmeticError", "IntegrityError", "DataError"}
+_ERRORS_OF_OUTAGE = {"OSError", "OperationalError", "InterfaceError", "ConfigError"}
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class _Aside:
     version: int
     saves_before: int
     retry_at: float
+    error: type[Exception] | None = None
     failures: int = 0
     attempts: int = 0
     """Failures that were the row's own, as far as can be told."""
@@ -181,8 +183,12 @@ class Flusher:
         batch = [entry for entry in entries if entry.record]
         if error := await self._save(batch):
             row.failures += 1
+            if row.error is not type(error):  # It may have been put right, and met other trouble.
+                row.error, row.attempts = type(error), 0
             # While nothing can be saved it is an outage, and an outage makes no dead letters.
             row.attempts += _is_about_data(error) or self._saves > row.saves_before
+            if _is_named(error, _ERRORS_OF_OUTAGE):  # An outage may have begun since those were saved.
+                row.saves_before = self._saves
             if row.attempts < self._plan.max_attempts:
                 row.retry_at = time.monotonic() + _backoff(row.failures)
                 return await self._settle(batch, False, ())
@@ -193,9 +199,14 @@ class Flusher:
             await invalidate_now(self._engine, self._runtime, [key])
 
     async def _take(self, first: int, count: int) -> list[Entry]:
-        if (entries := await self._journal.take(self._name, first, count)) is None:
+        entries: list[Entry] | None = []
+        try:
+            entries = await self._runtime.see_through(self._journal.take(self._name, first, count))
+        finally:  # Even after a failure or a cancellation, there may be a lease to end.
+            if entries is not None:
+                self._lease = self._lease or _Lease(self._journals.blocking, self._name)
+        if entries is None:
             raise _Replaced
-        self._lease = self._lease or _Lease(self._journals.blocking, self._name)
         return entries
 
     async def _save(self, batch: Sequence[Entry]) -> Exception | None:
@@ -214,9 +225,8 @@ class Flusher:
         if batch:
             self._saves += 1
             self._failures, self._resume_at = 0, 0
-            if (
-                not self._journals.invalidate
-            ):  # A writer may have died between its append and its invalidation.
+            # A writer may have died between its append and its invalidation.
+            if not self._journals.invalidate:
                 await invalidate_now(engine, runtime, [entry.key for entry in batch])
         return None
 
@@ -228,6 +238,7 @@ class Flusher:
             try:
                 if await self._journal.settle(self._name, batch, saved, done, error):
                     return
+                await invalidate_now(self._engine, self._runtime, [entry.key for entry in batch])
                 raise _Replaced
             except BackendUnavailable as failure:
                 if self.stopping.is_set:
@@ -274,9 +285,12 @@ def _backoff(failures: int) -> float:
 
 
 def _is_about_data(error: Exception) -> bool:
+    return _is_named(error, _ERRORS_OF_DATA) and not _is_named(error, _ERRORS_OF_OUTAGE)
+
+
+def _is_named(error: Exception, names: set[str]) -> bool:
     """By name, as each database driver has classes of its own with the names of PEP 249."""
-    names = {cls.__name__ for cls in type(error).__mro__}
-    return not (isinstance(error, ConfigError | OSError) or names.isdisjoint(_ERRORS_OF_DATA))
+    return any(cls.__name__ in names for cls in type(error).__mro__)
 
 
 def _describe(error: Exception) -> str:

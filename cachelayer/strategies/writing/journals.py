@@ -24,6 +24,8 @@ def journal_opener(engine: Engine, name: str, url: object, accept_loss: object) 
     terms, namespace = JournalTerms(journal_name(name), accept_loss, url is None), engine.settings.namespace
     backend: Backend = engine.backend
     if isinstance(url, str) and url.startswith(_SQLITE) and (path := url.removeprefix(_SQLITE)):
+        if "?" in path:
+            raise ConfigError("an SQLite journal's URL takes no options")
         if path != ":memory:":
             return partial(_in_sqlite, os.path.abspath(os.path.expanduser(path)), namespace, terms)
     elif isinstance(url, str) and url.startswith(("redis", "unix:")):

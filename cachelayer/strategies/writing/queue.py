@@ -111,10 +111,10 @@ class Queue(Rows):
         engine, intake, journal, name = self.engine, self._intake, self._journal(runtime), self.name_of(key)
         if value is DELETED and self._plan.delete_many is None:
             raise ConfigError(f"the WriteBehind {self.name!r} was given no delete_many=")
-        if not isinstance(key, Hashable):
-            raise UncacheableArgument(
-                f"a key of {self.name!r} must be fit for a dict: not a {type(key).__name__}"
-            )
+        try:
+            hash(key)
+        except TypeError as error:
+            raise UncacheableArgument(f"a key of {self.name!r} must be fit for a dict: {error}") from None
         if len(record := records.encode(engine.codec, name, key, value)) > _MAX_RECORD_BYTES:
             raise UncacheableValue(f"a value of {self.name!r} can take 32 MiB, not {len(record):,} bytes")
         flusher = self._running_flusher(runtime) if intake.background else None
@@ -123,7 +123,8 @@ class Queue(Rows):
             if time.monotonic() > give_up:
                 raise Overloaded(
                     f"the write was not taken: {self.name!r} has had max_pending={intake.max_pending} "
-                    f"unsaved writes and dead letters for {intake.max_wait:g} s"
+                    f"unsaved writes and dead letters for {intake.max_wait:g} s: "
+                    "see backlog(), replay() and discard()"
                 )
             if flusher:
                 flusher.wake()
@@ -179,8 +180,11 @@ class Queue(Rows):
         self._journal(runtime)
         give_up = time.monotonic() + to_seconds(timeout, "timeout")
         try:
-            if self._flusher and (self._intake.background or self._workers):
+            if self._intake.background or self._workers:
                 await self.flush(runtime, timeout)
+        except BackendUnavailable:
+            give_up = 0  # The flusher can't finish either.
+            raise
         finally:
             with self._lock:
                 flusher, self._flusher = self._flusher, None

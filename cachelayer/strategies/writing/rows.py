@@ -1,17 +1,19 @@
 """What write-through and write-behind share: their entries, their reads and their public methods."""
 
-import asyncio
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
+from contextvars import copy_context
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import partial
+from math import isfinite
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from cachelayer.backend import EVERYTHING, run
 from cachelayer.core.calls import Call, Policy, Source, Ttl
 from cachelayer.core.engine import Engine
-from cachelayer.core.keys import digest, freeze
+from cachelayer.core.keys import PLAIN, digest, freeze
 from cachelayer.core.names import call_name, check_entry_tags, function_name, tag_name
 from cachelayer.core.reading import read
 from cachelayer.core.runtime import Runtime
@@ -29,6 +31,20 @@ V = TypeVar("V")
 RowTags = Callable[[Any], Iterable[str]] | None
 DELETED: Any = object()
 """In place of the value of a write."""
+
+
+def row_key(key: object) -> Hashable:
+    return key if type(key) in PLAIN else local_key(_simplest(key))
+
+
+def _simplest(key: Any) -> Any:
+    """Keys that are equal are one row, to a database and to the dict that `save_many` gets."""
+    if isinstance(key, str):
+        return str.__str__(key)
+    if isinstance(key, tuple):
+        return tuple(map(_simplest, key))
+    is_whole = isinstance(key, int | float | Decimal) and isfinite(key) and key == int(key)
+    return int(key) if is_whole else key
 
 
 class Callback:
@@ -52,8 +68,11 @@ class Callback:
     async def __call__(self, runtime: Runtime, *arguments: object) -> Any:
         self.check(runtime)
         call = partial(self._function, *arguments)
-        if runtime.loop():
-            result = call() if self.is_async else await asyncio.to_thread(call)
+        if loop := runtime.loop():
+            if self.is_async:
+                result = call()
+            else:  # Not a task, which the loop's end would cancel.
+                result = await runtime.see_through(loop.run_in_executor(None, copy_context().run, call))
             return await result if inspect.isawaitable(result) else result
         if inspect.iscoroutine(result := call()):
             result.close()
@@ -99,7 +118,7 @@ class Rows(ABC):
             )
 
     def name_of(self, key: object) -> bytes:
-        return call_name(self._name, local_key(key))
+        return call_name(self._name, row_key(key))
 
     def call(self, key: object, frozen: Hashable) -> Call:
         name = call_name(self._name, frozen)
@@ -127,7 +146,7 @@ class Table(Generic[K, V]):
 
     def get(self, key: K) -> V | None:
         """The key's value, from the cache if it is there."""
-        engine, frozen = self._engine, local_key(key)
+        engine, frozen = self._engine, row_key(key)
         if entry := engine.local.hit(self._rows.source, frozen):
             return entry.take()  # type: ignore[no-any-return]
         return run(self._rows.read(engine.blocking, key, frozen))  # type: ignore[no-any-return]
@@ -148,7 +167,7 @@ class AsyncTable(Generic[K, V]):
         self._rows, self._engine = rows, rows.engine
 
     async def get(self, key: K) -> V | None:
-        engine, frozen = self._engine, local_key(key)
+        engine, frozen = self._engine, row_key(key)
         if entry := engine.local.hit(self._rows.source, frozen):
             return entry.take()  # type: ignore[no-any-return]
         return await self._rows.read(engine.asyncio, key, frozen)  # type: ignore[no-any-return]

@@ -36,7 +36,7 @@ CREATE TABLE IF NOT EXISTS cachelayer1_counts (journal BLOB PRIMARY KEY, entries
 class SqliteJournal(Journal):
     def __init__(self, path: str, name: bytes) -> None:
         self._path, self._name = path, name
-        self._lock = threading.Lock()
+        self._lock, self._is_busy = threading.RLock(), False
         self._connection: sqlite3.Connection | None = None
         self._flusher: bytes | None = None
         self._lock_file: IO[bytes] | None = None
@@ -46,9 +46,12 @@ class SqliteJournal(Journal):
         try:
             await self.status()
         except BackendUnavailable as error:
-            raise ConfigError(
-                f"{error}. Its folder must exist, and an absolute path has four slashes"
-            ) from None
+            hint = (
+                ""
+                if os.path.exists(self._path)
+                else ". Its folder must exist, and an absolute path has four slashes"
+            )
+            raise ConfigError(f"{error}{hint}") from None
 
     async def append(self, key: bytes, record: bytes, limit: int) -> Appended | None:
         with self._transaction() as db:
@@ -186,7 +189,8 @@ class SqliteJournal(Journal):
 
     def close(self) -> None:
         with self._lock:
-            self._disconnect()
+            if not self._is_busy:
+                self._disconnect()
 
     def _disconnect(self) -> None:
         if self._connection and self._path != IN_MEMORY:
@@ -196,7 +200,12 @@ class SqliteJournal(Journal):
     @contextmanager
     def _transaction(self, kind: str = "IMMEDIATE") -> Iterator[sqlite3.Connection]:
         with self._lock:
+            if self._is_busy:
+                raise BackendUnavailable(
+                    f"the journal {self._path} is in use by the code that a signal interrupted"
+                )
             try:
+                self._is_busy = True
                 self._connection = db = self._connection or self._connect()
                 with db:
                     _when_free(db, f"BEGIN {kind}")
@@ -204,6 +213,8 @@ class SqliteJournal(Journal):
             except (sqlite3.Error, OSError) as error:
                 self._disconnect()
                 raise BackendUnavailable(f"the journal {self._path}: {error}") from None
+            finally:
+                self._is_busy = False
 
     def _connect(self) -> sqlite3.Connection:
         db = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)

@@ -21,7 +21,6 @@ from cachelayer.core.loading import position_now, replace_since
 from cachelayer.core.loads import note_makeshift
 from cachelayer.core.runtime import Runtime
 from cachelayer.errors import BackendUnavailable, ConfigError, LoadTimeout
-from cachelayer.strategies.by_key import local_key
 from cachelayer.strategies.writing.rows import (
     DELETED,
     AsyncTable,
@@ -33,6 +32,7 @@ from cachelayer.strategies.writing.rows import (
     Table,
     V,
     read_shape,
+    row_key,
 )
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class _Through(Rows):
         return await self.load(runtime, key)
 
     async def write(self, runtime: Runtime, key: object, value: object) -> bool:
-        engine, call, outcome = self.engine, self.call(key, local_key(key)), None
+        engine, call, outcome = self.engine, self.call(key, row_key(key)), None
         if (callback := self._delete if value is DELETED else self._save) is None:
             raise ConfigError(f"the WriteThrough {self.name!r} was given no delete=")
         callback.check(runtime)
