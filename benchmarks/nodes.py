@@ -47,6 +47,8 @@ def memcached(deployment, cache):
     region = make_region().configure("dogpile.cache.pymemcache", expiration_time=600, arguments=arguments)
     names = ours(cache) | {"client": client}
     names |= {"dogpile": region.cache_on_arguments()(page), "dogpile_rows": region.cache_on_arguments()(rows)}
+    names["pages"] = cache.cached_batch(600, name="pages")(lambda keys: dict.fromkeys(keys, SMALL))
+    names["dogpile_pages"] = region.cache_multi_on_arguments()(lambda *keys: [SMALL] * len(keys))
     for key in KEYS:
         names["dogpile"](key), names["dogpile_rows"](key)
 
@@ -76,6 +78,8 @@ def memcached(deployment, cache):
             callers=callers,
         )
     compare("miss and fill", "dogpile.cache with its lock", "page(new())", "dogpile(new())", names)
+    batches = "pages([new() for _ in hundred])", "dogpile_pages(*[new() for _ in hundred])"
+    compare("100 misses in a batch", "dogpile.cache's batch", *batches, names)
 
 
 def cluster(deployment, cache):

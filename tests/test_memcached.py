@@ -225,7 +225,7 @@ def test_a_late_node_with_a_wrong_certificate_is_only_an_outage(open_cache, clea
     cache = open_cache(f"{url(servers)}?ssl=true&ssl_ca_certs={ca}")
     cache.get("key")
     servers[1].start()
-    eventually(lambda: "CERTIFICATE" in cache._engine.backend._nodes.all[1].failure)
+    eventually(lambda: any("CERTIFICATE" in str(node.failure) for node in cache._engine.backend._nodes.all))
     assert [cache.get_or_load(key, lambda: 1, 60) for key in KEYS[:20]] == [1] * 20
 
 

@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from pymemcache.client.base import Client
-from pymemcache.exceptions import MemcacheError, MemcacheServerError, MemcacheUnexpectedCloseError
+from pymemcache.exceptions import MemcacheError, MemcacheUnexpectedCloseError
 
 from cachelayer.backend import Refused
 from cachelayer.backend.tls import CERTIFICATE_CURE
@@ -18,10 +18,10 @@ from cachelayer.errors import ConfigError
 _MAX_CONNECTIONS = 32
 _CHECK_AFTER_IDLE = 0.01
 _LONGEST_RELATIVE = 30 * 86_400
+_STORES_PER_TRIP = 500
 
-
-class TooLarge(Refused):
-    """The server has no room for an item, and has dropped the key's older one."""
+Storing = tuple[bytes, bytes, bytes, float, bytes]
+"""`set`, `add` or `cas`; the key; the value; its life; and for `cas` the version."""
 
 
 def expiry(ttl: float) -> int:
@@ -51,6 +51,28 @@ class NodeClient(Client):  # type: ignore[misc]
                 data += self._receive(at - len(data))
             values[key] = data[line_end + 2 : at - 2]
         return [values.get(prefix + key) for key in keys]
+
+    def store(self, commands: Sequence[Storing]) -> list[bool | None]:
+        """Pipelined, which pymemcache offers only for `set`. None for an item that there is no room for."""
+        if self.sock is None:
+            self._connect()
+        prefix, stored = self.key_prefix, []
+        for start in range(0, len(commands), _STORES_PER_TRIP):  # Unread replies mustn't fill the socket.
+            some, data = commands[start : start + _STORES_PER_TRIP], b""
+            self.sock.sendall(
+                b"".join(
+                    b"%b %b%b 0 %d %d %b\r\n%b\r\n"
+                    % (verb, prefix, key, expiry(ttl), len(value), version, value)
+                    for verb, key, value, ttl, version in some
+                )
+            )
+            while data.count(b"\r\n") < len(some):
+                data += self._receive(0)
+            for reply in data.splitlines():
+                if not reply.startswith((b"STORED", b"NOT_", b"EXISTS", b"SERVER_ERROR")):
+                    raise ValueError(f"unexpected reply {reply[:60]!r}")
+                stored.append(None if reply.startswith(b"SERVER_ERROR") else reply == b"STORED")
+        return stored
 
     def _receive(self, expected: int) -> bytes:
         if data := self.sock.recv(expected + 2**16):
@@ -136,8 +158,6 @@ class Node:
         if isinstance(error, OSError | MemcacheUnexpectedCloseError):
             self.failure = text
             self.close()
-        elif isinstance(error, MemcacheServerError):
-            return TooLarge(f"memcached://{self.name}: {text}")
         return Refused(f"memcached://{self.name}: {text}")
 
     def close(self) -> None:

@@ -2,18 +2,24 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
 from pymemcache.client.base import Client
 from uhashring import HashRing
 
 from cachelayer.backend import Context, PartlyDelivered, Refused, is_plain_key
-from cachelayer.backend.partitioned import TOKEN_BYTES, Partitions
+from cachelayer.backend.partitions import TOKEN_BYTES, Item, Partitions
 from cachelayer.backend.tls import tls_context
 from cachelayer.errors import ConfigError
 from cachelayer_memcached.membership import Membership
-from cachelayer_memcached.node import Node, NodeClient, TooLarge, expiry
+from cachelayer_memcached.node import Node, NodeClient, Storing
+
+Q = TypeVar("Q")
+A = TypeVar("A")
 
 _LAYOUT = 1
 _DELETES_PER_TRIP = 500
@@ -68,36 +74,31 @@ class Nodes(Partitions):
                 values[partition] = await self.get(partition, some)
         return values
 
-    async def tokens(self, partition: int, keys: Sequence[bytes], ttl: float) -> list[bytes]:
-        """A token's value ends in its expiry, as `touch` can't be told never to shorten a life."""
-        node, tokens = self._node(partition), {}
-        while missing := [key for key in keys if key not in tokens]:
-            stored, now = node.call(Client.gets_many, missing), time.time()
-            for key in missing:
-                value, version = stored.get(key, (b"", None))
-                token, until = value[:TOKEN_BYTES], value[TOKEN_BYTES:]
-                if not (token.isalnum() and until.isdigit() and len(until) < 12):
-                    token, until = os.urandom(TOKEN_BYTES // 2).hex().encode(), b"0"
-                life = 1.1 * ttl + 10  # The margin spares most fills the write.
-                renewed = b"%b%d" % (token, now + life), *([version] if version else [])
-                if int(until) > now + ttl or node.call(
-                    Client.cas if version else Client.add, key, *renewed, expiry(life)
-                ):
-                    tokens[key] = token
-        return [tokens[key] for key in keys]
+    async def tokens(
+        self, wanted: Sequence[tuple[int, Sequence[bytes]]], ttl: float
+    ) -> list[list[bytes] | Refused]:
+        return self._by_node(partial(_tokens, ttl), wanted)
 
-    async def put(self, partition: int, key: bytes, value: bytes, ttl: float) -> bool:
-        try:
-            return bool(self._node(partition).call(Client.set, key, value, expiry(ttl)))
-        except TooLarge:
-            return False
+    async def put(self, items: Sequence[Item]) -> list[bool | Refused]:
+        return self._by_node(_put, [(item.partition, item) for item in items])
 
-    async def swap(self, partition: int, key: bytes, old: bytes | None, new: bytes, ttl: float) -> bool:
-        node = self._node(partition)
-        if old is None:
-            return bool(node.call(Client.add, key, new, expiry(ttl)))
-        value, version = node.call(Client.gets, key)
-        return bool(value == old and node.call(Client.cas, key, new, version, expiry(ttl)))
+    async def swap(self, items: Sequence[tuple[Item, bytes | None]]) -> list[bool | Refused]:
+        return self._by_node(_swap, [(item.partition, (item, old)) for item, old in items])
+
+    def _by_node(
+        self, ask: Callable[[Node, list[Q]], list[A]], questions: Sequence[tuple[int, Q]]
+    ) -> list[A | Refused]:
+        indexes, answers = defaultdict(list), dict[int, A | Refused]()
+        for index, (partition, _) in enumerate(questions):
+            indexes[partition].append(index)
+        for partition, some in indexes.items():
+            try:
+                answers.update(
+                    zip(some, ask(self._node(partition), [questions[i][1] for i in some]), strict=True)
+                )
+            except Refused as refusal:
+                answers |= dict.fromkeys(some, refusal)
+        return [answers[index] for index in range(len(questions))]
 
     async def delete(self, keys: Mapping[int, Sequence[bytes]]) -> None:
         def delete_from(node: Node) -> None:
@@ -127,3 +128,46 @@ class Nodes(Partitions):
     def close(self) -> None:
         for node in self.all:
             node.close()
+
+
+def _tokens(ttl: float, node: Node, wanted: list[Sequence[bytes]]) -> list[list[bytes]]:
+    """A token's value ends in its expiry, as `touch` can't be told never to shorten a life."""
+    tokens: dict[bytes, bytes] = {}
+    life = 1.1 * ttl + 10  # The margin spares most fills the write.
+    while missing := list({key for keys in wanted for key in keys if key not in tokens}):
+        stored, now, writes = node.call(Client.gets_many, missing), time.time(), []
+        for key in missing:
+            value, version = stored.get(key, (b"", b""))
+            token, until = value[:TOKEN_BYTES], value[TOKEN_BYTES:]
+            if not (token.isalnum() and until.isdigit() and len(until) < 12):
+                token, until = os.urandom(TOKEN_BYTES // 2).hex().encode(), b"0"
+            if int(until) > now + ttl:
+                tokens[key] = token
+            else:
+                writes.append(
+                    (b"cas" if version else b"add", key, b"%b%d" % (token, now + life), life, version)
+                )
+        tokens |= {key: value[:TOKEN_BYTES] for _, key, value, _, _ in _those_stored(node, writes)}
+    return [[tokens[key] for key in keys] for keys in wanted]
+
+
+def _put(node: Node, items: list[Item]) -> list[bool]:
+    return list(map(bool, node.call(NodeClient.store, [(b"set", *item[1:], b"") for item in items])))
+
+
+def _swap(node: Node, items: list[tuple[Item, bytes | None]]) -> list[bool]:
+    held = [item.key for item, old in items if old is not None]
+    stored, writes = node.call(Client.gets_many, held) if held else {}, []
+    for (_, key, new, ttl), old in items:
+        value, version = stored.get(key, (None, b""))
+        if value == old:
+            writes.append((b"cas" if version else b"add", key, new, ttl, version))
+    swapped = {key for _, key, *_ in _those_stored(node, writes)}
+    return [item.key in swapped for item, _ in items]
+
+
+def _those_stored(node: Node, writes: list[Storing]) -> list[Storing]:
+    replies = node.call(NodeClient.store, writes) if writes else []
+    if None in replies:
+        raise Refused(f"memcached://{node.name} is out of memory")
+    return [write for write, is_stored in zip(writes, replies, strict=True) if is_stored]

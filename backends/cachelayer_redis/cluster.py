@@ -10,7 +10,8 @@ from redis.exceptions import AskError, MovedError, NoScriptError, TryAgainError
 
 from cachelayer.backend import Backend, Context, Refused, Store, Subscription
 from cachelayer.backend.journal import Journals, JournalTerms
-from cachelayer.backend.partitioned import PartitionedStore, Partitions
+from cachelayer.backend.partitioned import PartitionedStore
+from cachelayer.backend.partitions import Item, Partitions
 from cachelayer.errors import BackendUnavailable
 from cachelayer_redis import scripts
 from cachelayer_redis.feed import Feed
@@ -78,18 +79,29 @@ class ClusterPartitions(Partitions):
         prefix = self._prefixes[partition]
         return pack_command((b"MGET", *[prefix + key for key in keys]))
 
-    async def tokens(self, partition: int, keys: Sequence[bytes], ttl: float) -> list[bytes]:
+    async def tokens(
+        self, wanted: Sequence[tuple[int, Sequence[bytes]]], ttl: float
+    ) -> list[list[bytes] | Refused]:
         new_token = 10**15 + secrets.randbelow(10**15)
-        reply: bytes = await self._run(partition, scripts.CLUSTER_TOKENS, new_token, milliseconds(ttl), *keys)
-        return reply.split()
+        runs = [(partition, (new_token, milliseconds(ttl), *keys)) for partition, keys in wanted]
+        replies = await self._run(scripts.CLUSTER_TOKENS, runs)
+        return [self._refusal(reply) if isinstance(reply, Exception) else reply.split() for reply in replies]
 
-    async def put(self, partition: int, key: bytes, value: bytes, ttl: float) -> bool:
-        await self._one(partition, self._pack(partition, "SET", key, value, "PX", milliseconds(ttl)))
-        return True
+    async def put(self, items: Sequence[Item]) -> list[bool | Refused]:
+        commands = [
+            (p, self._pack(p, "SET", key, value, "PX", milliseconds(ttl))) for p, key, value, ttl in items
+        ]
+        return self._flags(await self._many(commands))
 
-    async def swap(self, partition: int, key: bytes, old: bytes | None, new: bytes, ttl: float) -> bool:
-        expected = [] if old is None else [old]
-        return bool(await self._run(partition, scripts.CLUSTER_SWAP, key, new, milliseconds(ttl), *expected))
+    async def swap(self, items: Sequence[tuple[Item, bytes | None]]) -> list[bool | Refused]:
+        runs = [
+            (p, (key, new, milliseconds(ttl), *[old] * (old is not None)))
+            for (p, key, new, ttl), old in items
+        ]
+        return self._flags(await self._run(scripts.CLUSTER_SWAP, runs))
+
+    def _flags(self, replies: list[Any]) -> list[bool | Refused]:
+        return [self._refusal(reply) if isinstance(reply, Exception) else bool(reply) for reply in replies]
 
     async def delete(self, keys: Mapping[int, Sequence[bytes]]) -> None:
         commands = [
@@ -125,14 +137,16 @@ class ClusterPartitions(Partitions):
     def _pack(self, partition: int, command: str, key: bytes, *arguments: object) -> bytes:
         return pack_command((command, self._prefixes[partition] + key, *arguments))
 
-    async def _run(self, partition: int, script: Script, *arguments: object) -> Any:
-        rest: Command = 1, self._prefixes[partition] + b"log", *arguments
-        reply = await self._send(partition, pack_command(("EVALSHA", script.sha, *rest)))
-        if isinstance(reply, NoScriptError):
-            return await self._one(partition, pack_command(("EVAL", script.text, *rest)))
-        if isinstance(reply, Exception):
-            raise self._refusal(reply)
-        return reply
+    async def _run(self, script: Script, runs: Sequence[tuple[int, Command]]) -> list[Any]:
+        def command(partition: int, arguments: Command, *verb: object) -> tuple[int, bytes]:
+            return partition, pack_command((*verb, 1, self._prefixes[partition] + b"log", *arguments))
+
+        replies = await self._many([command(*run, "EVALSHA", script.sha) for run in runs])
+        if unknown := [index for index, reply in enumerate(replies) if isinstance(reply, NoScriptError)]:
+            again = await self._many([command(*runs[index], "EVAL", script.text) for index in unknown])
+            for index, reply in zip(unknown, again, strict=True):
+                replies[index] = reply
+        return replies
 
     async def _one(self, partition: int, packed: bytes, follows_migration: bool = False) -> Any:
         reply = await self._send(partition, packed)

@@ -14,11 +14,10 @@ Expiry times and leases use the clients' wall clocks, since these servers report
 import random
 import re
 import time
-from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from cachelayer.backend import (
     EVERYTHING,
@@ -29,76 +28,20 @@ from cachelayer.backend import (
     Found,
     Granted,
     Log,
+    Refused,
     Slot,
     Store,
     Write,
     is_plain_key,
 )
+from cachelayer.backend.partitions import TOKEN_BYTES, Item, Partitions
 from cachelayer.errors import BackendUnavailable
 
-TOKEN_BYTES = 16
-"""A token is the first so many bytes of its value."""
+T = TypeVar("T")
+
 _NAMES = re.compile(rb"([!-~]{1,160} ){1,4000}[!-~]{1,160}\n")
 _POLL = 0.02
 _SECOND_CHANCES = 1000
-
-
-class Partitions(ABC):
-    """Plain keys in numbered partitions. An operation on a node that is out of reach raises `Refused`."""
-
-    count: int
-
-    @abstractmethod
-    def place(self, key: bytes) -> int: ...
-
-    @abstractmethod
-    def spread(self, key: bytes, copies: int) -> Sequence[int]:
-        """Up to so many partitions, each on another node, starting with the key's own."""
-
-    @abstractmethod
-    async def get(self, partition: int, keys: Sequence[bytes]) -> list[bytes | None]:
-        """Reads the keys in their order."""
-
-    @abstractmethod
-    async def get_many(self, keys: Mapping[int, Sequence[bytes]]) -> dict[int, list[bytes | None]]:
-        """`get` in one round trip for each node, leaving out the partitions that fail."""
-
-    @abstractmethod
-    async def tokens(self, partition: int, keys: Sequence[bytes], ttl: float) -> list[bytes]:
-        """Make the missing tokens, each like none before it, and have all of them live for `ttl` at least."""
-
-    @abstractmethod
-    async def put(self, partition: int, key: bytes, value: bytes, ttl: float) -> bool:
-        """False if the value is too large."""
-
-    @abstractmethod
-    async def swap(self, partition: int, key: bytes, old: bytes | None, new: bytes, ttl: float) -> bool:
-        """Write a key only if it still holds `old`."""
-
-    @abstractmethod
-    async def delete(self, keys: Mapping[int, Sequence[bytes]]) -> None: ...
-
-    @abstractmethod
-    async def add(self, partition: int, key: bytes, amount: int) -> None:
-        """Add to a number that never expires. It may wrap around at 2**64."""
-
-    @abstractmethod
-    async def tend(self) -> bool:
-        """Look after the nodes, on each heartbeat. True if one had to be emptied of its entries."""
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-    def get_entry(self, partition: int, keys: Sequence[bytes]) -> Awaitable[list[bytes | None]]:
-        """`get`, for a read that a replica may answer."""
-        return self.get(partition, keys)
-
-    def holders(self, name: bytes) -> Sequence[int]:
-        """The partitions that can have a token for the name."""
-        return [self.place(name)] if is_plain_key(name) else range(self.count)
-
-    async def settle(self, names: Sequence[bytes]) -> None:  # noqa: B027
-        """End an invalidation, for partitions whose `delete` skips nodes. May raise `PartlyDelivered`."""
 
 
 class PartitionedStore(Store):
@@ -137,7 +80,7 @@ class PartitionedStore(Store):
                 if tokens:
                     answers[index] = _judge(names[index], fetched[index][0], tokens)
         for index, slot in enumerate(slots):
-            if slot.shards > 1 and not answers[index]:
+            if slot.shards > 1 and (not (found := answers[index]) or slot.is_due(found)):
                 with suppress(BackendUnavailable):
                     answers[index] = await self._read_a_copy(slot, places[index])
         return answers
@@ -177,14 +120,12 @@ class PartitionedStore(Store):
                 return found
             if not (found := await self._read_at(first, slot)) or slot.is_due(found):
                 return found
-            tokens = await self._tokens(chosen, found.names, found.ttl)
+            tokens = _sole(await self._partitions.tokens([(chosen, _token_keys(found.names))], found.ttl))
             # Still valid once the tokens exist, so any invalidation will yet delete them.
             again = await self._read_at(first, slot)
             if again and again.names == found.names:
-                copy = Write(
-                    Slot(slot.key, slot.variant, again.names, 1), bytes(again.payload), again.ttl, None
-                )
-                await self._put(chosen, copy, tokens)
+                copy = Slot(slot.key, slot.variant, again.names, 1)
+                await self._partitions.put([_entry(chosen, copy, tokens, bytes(again.payload), again.ttl)])
             return again
         except BackendUnavailable:
             return await self._read_at(first, slot)
@@ -192,65 +133,133 @@ class PartitionedStore(Store):
     async def claim(
         self, slot: Slot, owner: bytes, lease: float, timeout: float, look: bool
     ) -> Found | Granted | Busy:
+        return _sole(await self.claim_many([(slot, owner)], lease, timeout, look))
+
+    async def claim_many(
+        self, slots: Sequence[tuple[Slot, bytes]], lease: float, timeout: float, look: bool
+    ) -> list[Found | Granted | Busy | Refused]:
         """A lease is "<owner> <since> <expiry> <deadline>".
 
         One that ends leaves a note in its place, so that a claimant who looked before the fill fails to swap.
         """
-        partitions, partition, key = self._partitions, self._partitions.place(slot.key), _lease_key(slot)
-        while True:
-            held, *values = await partitions.get(partition, [key, *_read_keys(slot)])
-            found = _judge(slot.names, values[0], values[1:])
-            if look and (found := found or await self._check_others(partition, slot, values)):
-                return found
-            holder, since, expiry, deadline = _parse_lease(held)
-            now = time.time()
-            if now < expiry and holder == b"pass":
-                return Granted(await self._log.position())
-            if (
-                now < expiry
-                and holder.partition(b".")[0] != owner.partition(b".")[0]
-                and not await self._log.invalidated_since(since, slot.names)
-            ):
-                return Busy(min(_POLL, expiry - now), deadline - now)
-            since = await self._log.position()
-            if not lease or await partitions.swap(
-                partition, key, held, _lease(owner, since, now + lease, now + timeout), lease
-            ):
-                return Granted(since)
+        partitions, answers = self._partitions, dict[int, Found | Granted | Busy | Refused]()
+        places = [partitions.place(slot.key) for slot, _ in slots]
+        keys = [[_lease_key(slot), *_read_keys(slot)] for slot, _ in slots]
+        held: dict[int, bytes | None] = {}
+        for index, ((slot, _), fetched) in enumerate(
+            zip(slots, await self._gather(places, keys), strict=True)
+        ):
+            try:
+                lease_held, *values = fetched or await partitions.get(places[index], keys[index])
+                found = _judge(slot.names, values[0], values[1:])
+                if look and (found := found or await self._check_others(places[index], slot, values)):
+                    answers[index] = found
+                else:
+                    held[index] = lease_held
+            except Refused as refusal:
+                answers[index] = refusal
+
+        now = time.time()
+        live = {index: parsed for index in held if now < (parsed := _parse_lease(held[index])).expiry}
+        passes = {index for index in live if live[index].owner == b"pass"}
+        rivals = [i for i in live if i not in passes and _process(live[i].owner) != _process(slots[i][1])]
+        voided = await self._invalidated([(live[index].since, slots[index][0].names) for index in rivals])
+        for index, is_void in zip(rivals, voided, strict=True):
+            if not is_void:
+                answers[index] = Busy(min(_POLL, live[index].expiry - now), live[index].deadline - now)
+
+        if free := [index for index in held if index not in answers]:
+            since, now = await self._log.position(), time.time()
+            answers |= dict.fromkeys(free, Granted(since))
+            taken = [index for index in free if lease and index not in passes]
+            terms = since, now + lease, now + timeout
+            swaps = [
+                (Item(places[i], keys[i][0], _lease(slots[i][1], *terms), lease), held[i]) for i in taken
+            ]
+            swapped = dict(zip(taken, await partitions.swap(swaps), strict=True))
+            answers |= {index: reply for index, reply in swapped.items() if isinstance(reply, Refused)}
+            if lost := [index for index in taken if swapped[index] is False]:
+                answers.update(
+                    zip(
+                        lost,
+                        await self.claim_many([slots[i] for i in lost], lease, timeout, look),
+                        strict=True,
+                    )
+                )
+        return [answers[index] for index in range(len(slots))]
+
+    async def _invalidated(self, questions: Sequence[tuple[int, Sequence[bytes]]]) -> list[bool | None]:
+        """`invalidated_since` for each. As a rule the answer is no, and one question about all settles it."""
+        if not questions:
+            return []
+        since, half = questions[0][0], len(questions) // 2
+        if all(other == since for other, _ in questions):
+            answer = await self._log.invalidated_since(
+                since, list({n for _, names in questions for n in names})
+            )
+            if not (answer and half):
+                return [answer] * len(questions)
+        return await self._invalidated(questions[:half]) + await self._invalidated(questions[half:])
 
     async def renew(self, leases: Sequence[tuple[Slot, bytes, float]]) -> None:
-        for slot, owner, life in leases:
-            try:
-                await self._renew(slot, owner, life)
-            except BackendUnavailable:  # One node's trouble mustn't cost the leases on the others.
-                continue
-
-    async def _renew(self, slot: Slot, owner: bytes, life: float) -> None:
-        partition, key = self._partitions.place(slot.key), _lease_key(slot)
-        (held,) = await self._partitions.get(partition, [key])
-        holder, since, _, deadline = _parse_lease(held)
-        if holder == owner:
-            renewed = _lease(owner, since, time.time() + life if life else 0, deadline)
-            await self._partitions.swap(partition, key, held, renewed, life or PASS_SECONDS)
+        """One node's trouble doesn't cost the leases on the others."""
+        places, swaps = [self._partitions.place(slot.key) for slot, _, _ in leases], []
+        fetched = await self._gather(places, [[_lease_key(slot)] for slot, _, _ in leases])
+        for place, (slot, owner, life), values in zip(places, leases, fetched, strict=True):
+            if values and (held := _parse_lease(values[0])).owner == owner:
+                renewed = _lease(owner, held.since, time.time() + life if life else 0, held.deadline)
+                swaps.append((Item(place, _lease_key(slot), renewed, life or PASS_SECONDS), values[0]))
+        await self._partitions.swap(swaps)
 
     async def fill(self, write: Write, owner: bytes) -> int | None:
-        slot, partition = write.slot, self._partitions.place(write.slot.key)
-        assert write.since is not None
-        tokens = await self._tokens(partition, slot.names, write.ttl)
-        invalidated = await self._log.invalidated_since(write.since, slot.names)
-        if invalidated is None and self._seen_tokens.pop(slot.key, None) != (slot.names, tokens):
-            # The log overflowed during the load. If these tokens last through the next, that is proof too.
-            invalidated = True
-            if len(self._seen_tokens) >= _SECOND_CHANCES:
-                self._seen_tokens.clear()
-            self._seen_tokens[slot.key] = slot.names, await self._tokens(partition, slot.names, 3600)
-        if invalidated:
-            await self._renew(slot, owner, 0)
-            return None
-        stored = await self._put(partition, write, tokens)
-        note = _lease(owner, 0, 0, 0) if stored else _lease(b"pass", 0, time.time() + PASS_SECONDS, 0)
-        await self._partitions.put(partition, _lease_key(slot), note, PASS_SECONDS)
-        return write.since
+        return _sole(await self.fill_many([(write, owner)]))
+
+    async def fill_many(self, writes: Sequence[tuple[Write, bytes]]) -> list[int | Refused | None]:
+        plain, owners = [write for write, _ in writes], [owner for _, owner in writes]
+        tokens = await self._tokens(plain)
+        invalidated = await self._invalidated([(write.since or 0, write.slot.names) for write in plain])
+        answers: list[int | Refused | None] = [None] * len(plain)
+        sound, unproven, void = {}, [], []
+        for index, (write, some) in enumerate(zip(plain, tokens, strict=True)):
+            if isinstance(some, Refused):
+                answers[index] = some
+                continue
+            # If the log overflowed during the load, tokens that last through the next one are proof too.
+            if invalidated[index] is None and self._seen_tokens.pop(write.slot.key, None) != (
+                write.slot.names,
+                some,
+            ):
+                unproven.append(write)
+            elif not invalidated[index]:
+                sound[index] = write, some
+                continue
+            void.append((write.slot, owners[index], 0.0))
+        if unproven:
+            await self._keep_tokens(unproven)
+        if void:
+            await self.renew(void)
+
+        notes = []
+        for index, stored in zip(sound, await self._put(list(sound.values())), strict=True):
+            slot, answers[index] = (
+                plain[index].slot,
+                stored if isinstance(stored, Refused) else plain[index].since,
+            )
+            note = (
+                _lease(owners[index], 0, 0, 0)
+                if stored
+                else _lease(b"pass", 0, time.time() + PASS_SECONDS, 0)
+            )
+            notes.append(Item(self._partitions.place(slot.key), _lease_key(slot), note, PASS_SECONDS))
+        await self._partitions.put(notes)
+        return answers
+
+    async def _keep_tokens(self, writes: Sequence[Write]) -> None:
+        if len(self._seen_tokens) >= _SECOND_CHANCES:
+            self._seen_tokens.clear()
+        for write, tokens in zip(writes, await self._tokens(writes, 3600), strict=True):
+            if not isinstance(tokens, Refused):
+                self._seen_tokens[write.slot.key] = write.slot.names, tokens
 
     async def replace(self, writes: Sequence[Write], fence: bytes) -> list[tuple[int, bool]]:
         keys, log = [write.slot.key for write in writes], self._log
@@ -262,19 +271,21 @@ class PartitionedStore(Store):
         await self._delete_tokens(keys)
         first = await log.invalidate(keys, False)
         await self._delete_tokens(keys)
-        for write in writes:
-            try:
-                partition = self._partitions.place(write.slot.key)
-                tokens = await self._tokens(partition, write.slot.names, write.ttl)
-                # The log can't tell another's invalidation of the key from ours, so any at all is a doubt.
-                if write.since is not None and (
-                    first != before + 1 or await log.invalidated_since(first, write.slot.names) is not False
-                ):
-                    void.add(id(write))
-                if id(write) not in void and fence not in self._fences:
-                    await self._put(partition, write, tokens)
-            except BackendUnavailable:  # The key is invalidated all the same.
-                void.add(id(write))
+        ready = []
+        for write, tokens in zip(writes, await self._tokens(writes), strict=True):
+            # The log can't tell another's invalidation of the key from ours, so any at all is a doubt.
+            if isinstance(tokens, Refused) or (
+                write.since is not None
+                and (first != before + 1 or await log.invalidated_since(first, write.slot.names) is not False)
+            ):
+                void.add(id(write))  # The key is invalidated all the same.
+            elif id(write) not in void and fence not in self._fences:
+                ready.append((write, tokens))
+        void |= {
+            id(w)
+            for (w, _), stored in zip(ready, await self._put(ready), strict=True)
+            if isinstance(stored, Refused)
+        }
         second = await log.invalidate(keys, False)
         await self._partitions.settle(keys)
         # If another write came between the rounds, its value may be the one that stands.
@@ -299,21 +310,18 @@ class PartitionedStore(Store):
                 keys[self._partitions.place(name)].append(b"v::" + name)
         await self._partitions.delete(keys)
 
-    async def _tokens(self, partition: int, names: Sequence[bytes], ttl: float) -> list[bytes]:
-        tokens = await self._partitions.tokens(partition, _token_keys(names), ttl)
-        return [token[:TOKEN_BYTES] for token in tokens]
+    async def _tokens(self, writes: Sequence[Write], ttl: float = 0) -> list[list[bytes] | Refused]:
+        wanted = [(self._partitions.place(write.slot.key), _token_keys(write.slot.names)) for write in writes]
+        return await self._partitions.tokens(wanted, ttl or max(write.ttl for write in writes))
 
-    async def _put(self, partition: int, write: Write, tokens: list[bytes]) -> bool:
-        if write.payload is None:
-            return False
-        slot, expiry = write.slot, time.time() + write.ttl
-        entry = b"%b\n%b\n%014d%b" % (
-            b" ".join(slot.names),
-            b"".join(tokens),
-            1000 * expiry + 1,
-            write.payload,
-        )
-        return await self._partitions.put(partition, b"v:%b:%b" % (slot.variant, slot.key), entry, write.ttl)
+    async def _put(self, writes: Sequence[tuple[Write, list[bytes]]]) -> list[bool | Refused]:
+        items = [
+            _entry(self._partitions.place(write.slot.key), write.slot, tokens, write.payload, write.ttl)
+            for write, tokens in writes
+            if write.payload is not None
+        ]
+        stored = iter(await self._partitions.put(items))
+        return [write.payload is not None and next(stored) for write, _ in writes]
 
     async def position(self) -> int:
         return await self._log.position()
@@ -346,6 +354,21 @@ class PartitionedStore(Store):
         self._log.close()
 
 
+def _sole(answers: Sequence[T | Refused]) -> T:
+    if isinstance(answer := answers[0], Refused):
+        raise answer
+    return answer
+
+
+def _entry(partition: int, slot: Slot, tokens: list[bytes], payload: bytes, ttl: float) -> Item:
+    value = b"%b%014d%b" % (_header(slot.names, tokens), 1000 * (time.time() + ttl) + 1, payload)
+    return Item(partition, b"v:%b:%b" % (slot.variant, slot.key), value, ttl)
+
+
+def _header(names: tuple[bytes, ...], tokens: Sequence[bytes]) -> bytes:
+    return b"%b\n%b\n" % (b" ".join(names), b"".join([token[:TOKEN_BYTES] for token in tokens]))
+
+
 def _read_keys(slot: Slot) -> list[bytes]:
     return [b"v:%b:%b" % (slot.variant, slot.key), *[b"t:" + name for name in slot.names]]
 
@@ -364,7 +387,7 @@ def _judge(names: tuple[bytes, ...], stored: bytes | None, tokens: Sequence[Any]
     """An entry is "<names>\\n<tokens>\\n<expiry in milliseconds, 14 digits><payload>"."""
     if stored is None or not all(tokens):
         return None
-    header = b"%b\n%b\n" % (b" ".join(names), b"".join([token[:TOKEN_BYTES] for token in tokens]))
+    header = _header(names, tokens)
     start = len(header) + 14
     expiry = stored[start - 14 : start]
     if stored.startswith(header) and expiry.isdigit() and (ttl := int(expiry) / 1000 - time.time()) > 0:
@@ -380,9 +403,20 @@ def _lease(owner: bytes, since: int, expiry: float, deadline: float) -> bytes:
     return b"%b %d %.4f %.4f" % (owner, since, expiry, deadline)
 
 
-def _parse_lease(held: bytes | None) -> tuple[bytes, int, float, float]:
+class _Lease(NamedTuple):
+    owner: bytes
+    since: int
+    expiry: float
+    deadline: float
+
+
+def _parse_lease(held: bytes | None) -> _Lease:
     try:
         owner, since, expiry, deadline = (held or b"").split()
-        return owner, int(since), float(expiry), float(deadline)
+        return _Lease(owner, int(since), float(expiry), float(deadline))
     except ValueError:
-        return b"", 0, 0, 0
+        return _Lease(b"", 0, 0, 0)
+
+
+def _process(owner: bytes) -> bytes:
+    return owner.partition(b".")[0]

@@ -12,6 +12,7 @@ from cachelayer.core.calls import Call, Policy
 from cachelayer.core.engine import Engine
 from cachelayer.core.flights import Flight, Outcome, next_ticket
 from cachelayer.core.invalidation import keep_unvouched, overwrite
+from cachelayer.core.link import BATCH
 from cachelayer.core.loads import MAKESHIFT, Load, current, current_load, inherit, running
 from cachelayer.core.local import UNVOUCHED
 from cachelayer.core.names import MAX_TAGS
@@ -59,8 +60,8 @@ async def load(
     for claim, outcome in zip(claims, outcomes, strict=True):
         outcome.checked = claim.flight.claimed if claim.lease else unleased
         (leased if claim.lease else unjudged).append((claim, outcome))
-    if leased:
-        unjudged += await _fill(engine, runtime, leased, policy)
+    for start in range(0, len(leased), BATCH):
+        unjudged += await _fill(engine, runtime, leased[start : start + BATCH], policy)
     # With no server to ask, what this process has heard is all there is to go by.
     for claim, outcome in unjudged:
         outcome.vouched, checked = False, next_ticket()

@@ -50,6 +50,12 @@ def test_an_invalidation_during_a_batch_voids_that_id_alone(cache, other, origin
     assert users([1, 2, 3]) == {1: ["new", 1], 2: ["new", 2], 3: ["old", 3]}
 
 
+def test_a_large_batch(cache, other, origin):
+    asked, ids = [], list(range(1, 1300))
+    assert list(users_of(cache, origin, asked)(ids)) == list(users_of(other, origin, asked)(ids)) == ids
+    assert asked == [ids]
+
+
 def test_a_failed_batch_leaves_its_ids_to_another_process(cache, other, origin):
     asked, origin.value, gate = [], ConnectionError(), origin.pause()
     first = start(users_of(cache, origin, asked), [1, 2, 3])

@@ -1,0 +1,80 @@
+"""What a server with several nodes must provide, for `PartitionedStore` to make a store of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import NamedTuple
+
+from cachelayer.backend import Refused, is_plain_key
+
+TOKEN_BYTES = 16
+"""A token is the first so many bytes of its value."""
+
+
+class Item(NamedTuple):
+    partition: int
+    key: bytes
+    value: bytes
+    ttl: float
+
+
+class Partitions(ABC):
+    """Plain keys in numbered partitions. An operation on a node that is out of reach raises `Refused`.
+
+    One that takes a list goes to each node once, and has a refusal in the place of each answer that it lacks.
+    """
+
+    count: int
+
+    @abstractmethod
+    def place(self, key: bytes) -> int: ...
+
+    @abstractmethod
+    def spread(self, key: bytes, copies: int) -> Sequence[int]:
+        """Up to so many partitions, each on another node, starting with the key's own."""
+
+    @abstractmethod
+    async def get(self, partition: int, keys: Sequence[bytes]) -> list[bytes | None]:
+        """Reads the keys in their order."""
+
+    @abstractmethod
+    async def get_many(self, keys: Mapping[int, Sequence[bytes]]) -> dict[int, list[bytes | None]]:
+        """`get` in one round trip for each node, leaving out the partitions that fail."""
+
+    @abstractmethod
+    async def tokens(
+        self, wanted: Sequence[tuple[int, Sequence[bytes]]], ttl: float
+    ) -> list[list[bytes] | Refused]:
+        """Make the missing tokens, each like none before it, and have all of them live for `ttl` at least."""
+
+    @abstractmethod
+    async def put(self, items: Sequence[Item]) -> list[bool | Refused]:
+        """False for a value that is too large."""
+
+    @abstractmethod
+    async def swap(self, items: Sequence[tuple[Item, bytes | None]]) -> list[bool | Refused]:
+        """Write each item only if its key still holds the value beside it."""
+
+    @abstractmethod
+    async def delete(self, keys: Mapping[int, Sequence[bytes]]) -> None: ...
+
+    @abstractmethod
+    async def add(self, partition: int, key: bytes, amount: int) -> None:
+        """Add to a number that never expires. It may wrap around at 2**64."""
+
+    @abstractmethod
+    async def tend(self) -> bool:
+        """Look after the nodes, on each heartbeat. True if one had to be emptied of its entries."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def get_entry(self, partition: int, keys: Sequence[bytes]) -> Awaitable[list[bytes | None]]:
+        """`get`, for a read that a replica may answer."""
+        return self.get(partition, keys)
+
+    def holders(self, name: bytes) -> Sequence[int]:
+        """The partitions that can have a token for the name."""
+        return [self.place(name)] if is_plain_key(name) else range(self.count)
+
+    async def settle(self, names: Sequence[bytes]) -> None:  # noqa: B027
+        """End an invalidation, for partitions whose `delete` skips nodes. May raise `PartlyDelivered`."""
