@@ -119,12 +119,13 @@ class RedisStore(Store):
     async def claim(
         self, slot: Slot, owner: bytes, lease: float, timeout: float, look: bool
     ) -> Found | Granted | Busy:
-        return (await self.claim_many([(slot, owner)], lease, timeout, look))[0]
+        run = slot.variant, slot.key, b" ".join(slot.names), owner, *_terms(lease, timeout, look)
+        return self._claimed(slot, (await self._run_many(scripts.CLAIM, [run]))[0])
 
     async def claim_many(
         self, slots: Sequence[tuple[Slot, bytes]], lease: float, timeout: float, look: bool
     ) -> list[Found | Granted | Busy]:
-        terms = milliseconds(lease), milliseconds(timeout), +look
+        terms = _terms(lease, timeout, look)
         runs = [(slot.variant, slot.key, b" ".join(slot.names), owner, *terms) for slot, owner in slots]
         return [*map(self._claimed, [slot for slot, _ in slots], await self._run_many(scripts.CLAIM, runs))]
 
@@ -230,6 +231,10 @@ class RedisStore(Store):
                 if not isinstance(failure, Refused):  # A demoted primary: its name may lead elsewhere by now.
                     self.close()
                 raise failure
+
+
+def _terms(lease: float, timeout: float, look: bool) -> tuple[int, int, int]:
+    return milliseconds(lease), milliseconds(timeout), +look
 
 
 def _check(slot: Slot, stored: bytes | None, tokens: list[Any], ttl_ms: int) -> Found | None:

@@ -215,43 +215,38 @@ class PartitionedStore(Store):
         return _sole(await self.fill_many([(write, owner)]))
 
     async def fill_many(self, writes: Sequence[tuple[Write, bytes]]) -> list[int | Refused | None]:
-        plain, owners = [write for write, _ in writes], [owner for _, owner in writes]
-        tokens = await self._tokens(plain)
-        invalidated = await self._invalidated([(write.since or 0, write.slot.names) for write in plain])
-        answers: list[int | Refused | None] = [None] * len(plain)
-        sound, unproven, void = {}, [], []
-        for index, (write, some) in enumerate(zip(plain, tokens, strict=True)):
+        tokens = await self._tokens([write for write, _ in writes])
+        invalidated = await self._invalidated([(write.since or 0, write.slot.names) for write, _ in writes])
+        answers: list[int | Refused | None] = [None] * len(writes)
+        sound, items, unproven, void = [], [], [], []
+        for index, (write, owner) in enumerate(writes):
+            slot, some, is_void = write.slot, tokens[index], invalidated[index]
             if isinstance(some, Refused):
                 answers[index] = some
                 continue
             # If the log overflowed during the load, tokens that last through the next one are proof too.
-            if invalidated[index] is None and self._seen_tokens.pop(write.slot.key, None) != (
-                write.slot.names,
-                some,
-            ):
+            if is_void is None and (is_void := self._seen_tokens.pop(slot.key, None) != (slot.names, some)):
                 unproven.append(write)
-            elif not invalidated[index]:
-                sound[index] = write, some
+            if is_void:
+                void.append((slot, owner, 0.0))
                 continue
-            void.append((write.slot, owners[index], 0.0))
+            place, answers[index] = self._partitions.place(slot.key), write.since
+            if write.payload is None:
+                items.append(_pass_marker(place, slot))
+            else:
+                sound.append((index, len(items)))
+                items.append(_entry(place, slot, some, write.payload, write.ttl))
+                items.append(Item(place, _lease_key(slot), _lease(owner, 0, 0, 0), PASS_SECONDS))
         if unproven:
             await self._keep_tokens(unproven)
         if void:
             await self.renew(void)
-
-        notes = []
-        for index, stored in zip(sound, await self._put(list(sound.values())), strict=True):
-            slot, answers[index] = (
-                plain[index].slot,
-                stored if isinstance(stored, Refused) else plain[index].since,
-            )
-            note = (
-                _lease(owners[index], 0, 0, 0)
-                if stored
-                else _lease(b"pass", 0, time.time() + PASS_SECONDS, 0)
-            )
-            notes.append(Item(self._partitions.place(slot.key), _lease_key(slot), note, PASS_SECONDS))
-        await self._partitions.put(notes)
+        stored = await self._partitions.put(items)
+        for index, at in sound:
+            if isinstance(stored[at], Refused):
+                answers[index] = stored[at]
+            elif not stored[at]:
+                await self._partitions.put([_pass_marker(items[at].partition, writes[index][0].slot)])
         return answers
 
     async def _keep_tokens(self, writes: Sequence[Write]) -> None:
@@ -271,7 +266,7 @@ class PartitionedStore(Store):
         await self._delete_tokens(keys)
         first = await log.invalidate(keys, False)
         await self._delete_tokens(keys)
-        ready = []
+        entries = {}
         for write, tokens in zip(writes, await self._tokens(writes), strict=True):
             # The log can't tell another's invalidation of the key from ours, so any at all is a doubt.
             if isinstance(tokens, Refused) or (
@@ -279,13 +274,12 @@ class PartitionedStore(Store):
                 and (first != before + 1 or await log.invalidated_since(first, write.slot.names) is not False)
             ):
                 void.add(id(write))  # The key is invalidated all the same.
-            elif id(write) not in void and fence not in self._fences:
-                ready.append((write, tokens))
-        void |= {
-            id(w)
-            for (w, _), stored in zip(ready, await self._put(ready), strict=True)
-            if isinstance(stored, Refused)
-        }
+            elif id(write) not in void and fence not in self._fences and write.payload is not None:
+                place = self._partitions.place(write.slot.key)
+                entries[id(write)] = _entry(place, write.slot, tokens, write.payload, write.ttl)
+        for written, stored in zip(entries, await self._partitions.put([*entries.values()]), strict=True):
+            if isinstance(stored, Refused):
+                void.add(written)
         second = await log.invalidate(keys, False)
         await self._partitions.settle(keys)
         # If another write came between the rounds, its value may be the one that stands.
@@ -313,15 +307,6 @@ class PartitionedStore(Store):
     async def _tokens(self, writes: Sequence[Write], ttl: float = 0) -> list[list[bytes] | Refused]:
         wanted = [(self._partitions.place(write.slot.key), _token_keys(write.slot.names)) for write in writes]
         return await self._partitions.tokens(wanted, ttl or max(write.ttl for write in writes))
-
-    async def _put(self, writes: Sequence[tuple[Write, list[bytes]]]) -> list[bool | Refused]:
-        items = [
-            _entry(self._partitions.place(write.slot.key), write.slot, tokens, write.payload, write.ttl)
-            for write, tokens in writes
-            if write.payload is not None
-        ]
-        stored = iter(await self._partitions.put(items))
-        return [write.payload is not None and next(stored) for write, _ in writes]
 
     async def position(self) -> int:
         return await self._log.position()
@@ -363,6 +348,10 @@ def _sole(answers: Sequence[T | Refused]) -> T:
 def _entry(partition: int, slot: Slot, tokens: list[bytes], payload: bytes, ttl: float) -> Item:
     value = b"%b%014d%b" % (_header(slot.names, tokens), 1000 * (time.time() + ttl) + 1, payload)
     return Item(partition, b"v:%b:%b" % (slot.variant, slot.key), value, ttl)
+
+
+def _pass_marker(partition: int, slot: Slot) -> Item:
+    return Item(partition, _lease_key(slot), _lease(b"pass", 0, time.time() + PASS_SECONDS, 0), PASS_SECONDS)
 
 
 def _header(names: tuple[bytes, ...], tokens: Sequence[bytes]) -> bytes:

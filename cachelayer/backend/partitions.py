@@ -48,7 +48,7 @@ class Partitions(ABC):
 
     @abstractmethod
     async def put(self, items: Sequence[Item]) -> list[bool | Refused]:
-        """False for a value that is too large."""
+        """Writes a partition's items in their order. False for a value that is too large."""
 
     @abstractmethod
     async def swap(self, items: Sequence[tuple[Item, bytes | None]]) -> list[bool | Refused]:

@@ -44,22 +44,21 @@ async def load(
 ) -> list[Outcome]:
     """Run the loader once. If `many`, it returns a value for each claim."""
     local, leases = engine.local, engine.follower.leases
-    unleased, mark, since = next_ticket(), local.mark, None
+    unleased, mark, since, calls, flights = next_ticket(), local.mark, None, [], []
     for claim in claims:
-        flight = claim.flight
+        calls.append(claim.call)
+        flights.append(flight := claim.flight)
         flight.retry, flight.since, flight.deadline = None, 0, time.monotonic() + policy.load_timeout
         if claim.lease:
             flight.since = since = claim.lease.since
             leases.keep(claim.owner, claim.call, policy.load_timeout, flight.is_stalled)
-    this = Load(
-        claims[0].call.source, local, since, set(), current_load(), [claim.flight for claim in claims], turn
-    )
-    outcomes = await _produce(engine, runtime, [claim.call for claim in claims], policy, loader, this, many)
+    this = Load(calls[0].source, local, since, set(), current_load(), flights, turn)
+    outcomes = await _produce(engine, runtime, calls, policy, loader, this, many)
     leased: Loaded = []
     unjudged: Loaded = []
-    for claim, outcome in zip(claims, outcomes, strict=True):
-        outcome.checked = claim.flight.claimed if claim.lease else unleased
-        (leased if claim.lease else unjudged).append((claim, outcome))
+    for index, claim in enumerate(claims):
+        outcomes[index].checked = claim.flight.claimed if claim.lease else unleased
+        (leased if claim.lease else unjudged).append((claim, outcomes[index]))
     for start in range(0, len(leased), BATCH):
         unjudged += await _fill(engine, runtime, leased[start : start + BATCH], policy)
     # With no server to ask, what this process has heard is all there is to go by.
@@ -80,7 +79,8 @@ async def _fill(engine: Engine, runtime: Runtime, loaded: Loaded, policy: Policy
     checked, mark, sent = next_ticket(), local.mark, engine.clock()
     positions: Sequence[int | BackendUnavailable | None]
     try:
-        await engine.link.clear_the_way(runtime)
+        if engine.link.down or engine.link.undelivered:
+            await engine.link.clear_the_way(runtime)
         if (error := loaded[0][1].error) and not isinstance(error, UncacheableValue):
             await runtime.store.renew([(claim.call, claim.owner, 0) for claim, _ in loaded])
             positions = [0] * len(loaded)
@@ -90,7 +90,8 @@ async def _fill(engine: Engine, runtime: Runtime, loaded: Loaded, policy: Policy
             )
     except BackendUnavailable as failure:
         positions = [failure] * len(loaded)
-    for (claim, outcome), position in zip(loaded, positions, strict=True):
+    for index, position in enumerate(positions):
+        claim, outcome = loaded[index]
         if isinstance(position, BackendUnavailable):
             if not unjudged:
                 engine.link.failed(position)
@@ -194,7 +195,8 @@ async def _produce(
         else:
             source.loads += 1
             result = await runtime.call(loader)
-        for call, value in zip(calls, result if many else (result,), strict=True):
+        for index, call in enumerate(calls):
+            value = result[index] if many else result
             payload = engine.codec.encode(value, call, source.name or "the loader")
             outcomes.append(outcome := Outcome(value, call.names, 0, payload))
             if policy.when is None or policy.when(value):
