@@ -144,9 +144,8 @@ class Follower:
             return
         try:
             self._feed = self._backend.subscribe()
-            if (
-                self._backend.context.tracking and self.ready.is_set
-            ):  # No log has what others deleted meanwhile.
+            # No log has what other clients deleted meanwhile.
+            if self._backend.context.tracking and self.ready.is_set:
                 self._local.invalidate([EVERYTHING], UNLOGGED)
         except BackendUnavailable as error:
             if isinstance(error, Refused):

@@ -50,9 +50,8 @@ class Identity:
         seen += layers
         for layer in layers:
             self.fingerprint += [_code(layer.__code__)] if hasattr(layer, "__code__") else []
-            if (
-                getattr(layer, "__globals__", {}).get("__name__", "").startswith("cachelayer.")
-            ):  # Our wrapper.
+            module = getattr(layer, "__globals__", {}).get("__name__", "")
+            if module.startswith("cachelayer."):  # Our wrapper.
                 continue
             for variable, cell, value in _closure(layer):
                 place = f"{len(self._objects)},{len(self._constants)} {variable}"
