@@ -47,6 +47,12 @@ class Database(dict):
             self.pop(key, None)
 
 
+def replicates(primary):
+    """A new replica is sent nothing until its first acknowledgement, up to a second after it is in sync."""
+    with primary.client.pipeline(transaction=False) as both:
+        assert both.publish("anything", "").wait(1, 4000).execute()[1] == 1
+
+
 @pytest.fixture(scope="module")
 def durable():
     with RedisServer("--appendonly", "yes") as server:
@@ -251,7 +257,9 @@ def test_closing_from_a_signal_handler_during_a_put_does_not_hang(open_cache, be
 
 def test_a_cluster_node_whose_replica_is_away_takes_no_writes(open_cache, behind, cleanup):
     deployment = cleanup.enter_context(Cluster(with_replicas=True))
-    rows = behind(open_cache(deployment.url, timeout=0.5), background=False)
+    for node in deployment.nodes:
+        replicates(node)
+    rows = behind(open_cache(deployment.url, timeout=1.5), background=False)
     assert rows.put(1, 1)
     for node, replica in zip(deployment.nodes, deployment.replicas, strict=True):
         node.client.config_set("appendonly", "yes")
@@ -345,7 +353,8 @@ def test_a_redis_that_was_away_at_first_is_checked_by_the_first_write(open_cache
 
 
 def test_without_aof_a_replica_must_acknowledge(connect, behind, shared_sentinel, db):
-    rows = behind(connect(shared_sentinel.url, timeout=0.5))
+    replicates(shared_sentinel.primary)
+    rows = behind(connect(shared_sentinel.url, timeout=1.5))
     assert rows.put(1, 1)
     shared_sentinel.replica.freeze()
     try:

@@ -73,7 +73,8 @@ class RedisJournal(Journal):
         parts = b"entries", b"latest", b"dead", b"fence:" + writer.name, b"lease", b"taken", b"doubted"
         self._keys = server.prefix + b"log", *(prefix + part for part in parts)
         self._latest, self._dead = self._keys[2:4]
-        self._wait = pack_command(("WAIT", 1, milliseconds(0.8 * server.timeout)))
+        # Redis notices the end of a wait up to 100 ms late.
+        self._wait = pack_command(("WAIT", 1, milliseconds(server.timeout / 2)))
 
     async def check(self) -> None:
         if self._accepts_loss:
