@@ -43,7 +43,7 @@ def play(store, seed):
                     loads.append((slot, owner, answer[0].since))
             case "fill" if loads:
                 slot, owner, since = loads.pop(chance.randrange(len(loads)))
-                position = run(store.fill(some_write(slot, since, step), owner))
+                (position,) = run(store.fill_many([(some_write(slot, since, step), owner)]))
                 answer = [position and position - start]
             case "release" if loads:
                 slot, owner, _ = loads.pop()

@@ -101,7 +101,10 @@ class MemoryStore(Store):
                 elif held and held.owner == owner:
                     self._leases[slot.key, slot.variant] = held._replace(expires=time.monotonic() + seconds)
 
-    async def fill(self, write: Write, owner: bytes) -> int | None:
+    async def fill_many(self, writes: Sequence[tuple[Write, bytes]]) -> list[int | None]:
+        return [self._fill(write, owner) for write, owner in writes]
+
+    def _fill(self, write: Write, owner: bytes) -> int | None:
         with self._lock:
             slot, sound = write.slot, self._is_sound(write)
             self._items.pop((slot.key, slot.variant, None), None)

@@ -131,8 +131,8 @@ class ClusterPartitions(Partitions):
         self._transports.close()
 
     async def execute(self, packed: bytes, count: int) -> list[Any]:
-        """This is also the log's transport. The log sends one command at a time."""
-        return [await self._send(LOG, packed)]
+        """This is also the log's transport. A redirect goes by the first command: any other is a `WAIT`."""
+        return await self._send(LOG, packed, count)
 
     def _pack(self, partition: int, command: str, key: bytes, *arguments: object) -> bytes:
         return pack_command((command, self._prefixes[partition] + key, *arguments))
@@ -149,7 +149,7 @@ class ClusterPartitions(Partitions):
         return replies
 
     async def _one(self, partition: int, packed: bytes, follows_migration: bool = False) -> Any:
-        reply = await self._send(partition, packed)
+        (reply,) = await self._send(partition, packed)
         if follows_migration and type(reply) is AskError:
             node = self._topology.primary((reply.host, reply.port))
             _, reply = await self._exchange(node, pack_command(("ASKING",)) + packed, 2)
@@ -157,17 +157,17 @@ class ClusterPartitions(Partitions):
             raise self._refusal(reply)
         return reply
 
-    async def _send(self, partition: int, packed: bytes) -> Any:
+    async def _send(self, partition: int, packed: bytes, count: int = 1) -> list[Any]:
         topology = self._topology
         if not topology.owners:
             await topology.refresh(self._transports)
         for _ in range(_REDIRECTS):
             node = topology.owners[partition]
-            (reply,) = await self._exchange(node, packed, 1)
-            if not (node and isinstance(reply, MovedError)):
+            replies = await self._exchange(node, packed, count)
+            if not (node and isinstance(first := replies[0], MovedError)):
                 break
-            topology.moved(partition, node, (reply.host, reply.port))
-        return reply
+            topology.moved(partition, node, (first.host, first.port))
+        return replies
 
     async def _many(self, commands: list[tuple[int, bytes]]) -> list[Any]:
         """One round trip for each node. A failure is in the place of its reply."""
@@ -184,7 +184,7 @@ class ClusterPartitions(Partitions):
                 )
                 for index, reply in zip(indexes, answers, strict=True):
                     replies[index] = (
-                        await self._send(*commands[index]) if isinstance(reply, MovedError) else reply
+                        (await self._send(*commands[index]))[0] if isinstance(reply, MovedError) else reply
                     )
             except Refused as error:
                 for index in indexes:
@@ -210,17 +210,9 @@ class _JournalRoute(ClusterPartitions):
 
     async def execute(self, packed: bytes, count: int) -> list[Any]:
         topology = self._topology
-        if not topology.owners:
-            await topology.refresh(self._transports)
-        elif topology.owners[LOG] in (None, *topology.failed):
+        if topology.owners and topology.owners[LOG] in (None, *topology.failed):
             await topology.tend(self._transports)
-        for _ in range(_REDIRECTS):
-            node = topology.owners[LOG]
-            replies = await self._exchange(node, packed, count)
-            if not (node and isinstance(first := replies[0], MovedError)):
-                break
-            topology.moved(LOG, node, (first.host, first.port))
-        return replies
+        return await super().execute(packed, count)
 
 
 class ClusterBackend(Backend):

@@ -119,14 +119,14 @@ class RedisStore(Store):
     async def claim(
         self, slot: Slot, owner: bytes, lease: float, timeout: float, look: bool
     ) -> Found | Granted | Busy:
-        run = slot.variant, slot.key, b" ".join(slot.names), owner, *_terms(lease, timeout, look)
-        return self._claimed(slot, (await self._run_many(scripts.CLAIM, [run]))[0])
+        return self._claimed(
+            slot, await self._run(scripts.CLAIM, *_claiming(slot, owner, lease, timeout, look))
+        )
 
     async def claim_many(
         self, slots: Sequence[tuple[Slot, bytes]], lease: float, timeout: float, look: bool
     ) -> list[Found | Granted | Busy]:
-        terms = _terms(lease, timeout, look)
-        runs = [(slot.variant, slot.key, b" ".join(slot.names), owner, *terms) for slot, owner in slots]
+        runs = [_claiming(slot, owner, lease, timeout, look) for slot, owner in slots]
         return [*map(self._claimed, [slot for slot, _ in slots], await self._run_many(scripts.CLAIM, runs))]
 
     def _claimed(self, slot: Slot, reply: Any) -> Found | Granted | Busy:
@@ -143,9 +143,6 @@ class RedisStore(Store):
             for part in (slot.variant, slot.key, owner, milliseconds(life))
         ]
         await self._run(scripts.RENEW, self._server.channel, *arguments)
-
-    async def fill(self, write: Write, owner: bytes) -> int | None:
-        return (await self.fill_many([(write, owner)]))[0]
 
     async def fill_many(self, writes: Sequence[tuple[Write, bytes]]) -> list[int | None]:
         runs = [(*self._describe(write), owner, milliseconds(PASS_SECONDS)) for write, owner in writes]
@@ -233,8 +230,9 @@ class RedisStore(Store):
                 raise failure
 
 
-def _terms(lease: float, timeout: float, look: bool) -> tuple[int, int, int]:
-    return milliseconds(lease), milliseconds(timeout), +look
+def _claiming(slot: Slot, owner: bytes, lease: float, timeout: float, look: bool) -> tuple[bytes | int, ...]:
+    names = b" ".join(slot.names)
+    return slot.variant, slot.key, names, owner, milliseconds(lease), milliseconds(timeout), +look
 
 
 def _check(slot: Slot, stored: bytes | None, tokens: list[Any], ttl_ms: int) -> Found | None:

@@ -251,8 +251,9 @@ class Store(Log):
         """Set the life of each lease that its owner still holds. 0 releases it."""
 
     @abstractmethod
-    async def fill(self, write: Write, owner: bytes) -> int | None:
-        """Store a load's result and release its lease. Return the position, or None if it is void.
+    async def fill_many(self, writes: Sequence[tuple[Write, bytes]]) -> Sequence[int | Refused | None]:
+        """Store each load's result and release its owner's lease. Return the position, None if it is void,
+        or a refusal that concerns it alone.
 
         A sound write that stores nothing leaves a pass marker for `PASS_SECONDS`.
         """
@@ -262,10 +263,6 @@ class Store(Log):
     ) -> Sequence[Found | Granted | Busy | Refused]:
         """`claim` for each slot and owner. A refusal that concerns only one is in the place of its answer."""
         return [await _or_refusal(self.claim(slot, owner, lease, timeout, look)) for slot, owner in slots]
-
-    async def fill_many(self, writes: Sequence[tuple[Write, bytes]]) -> Sequence[int | Refused | None]:
-        """`fill` for each write and owner, in the same way."""
-        return [await _or_refusal(self.fill(write, owner)) for write, owner in writes]
 
     @abstractmethod
     async def replace(self, writes: Sequence[Write], fence: bytes) -> list[tuple[int, bool]]:

@@ -211,9 +211,6 @@ class PartitionedStore(Store):
                 swaps.append((Item(place, _lease_key(slot), renewed, life or PASS_SECONDS), values[0]))
         await self._partitions.swap(swaps)
 
-    async def fill(self, write: Write, owner: bytes) -> int | None:
-        return _sole(await self.fill_many([(write, owner)]))
-
     async def fill_many(self, writes: Sequence[tuple[Write, bytes]]) -> list[int | Refused | None]:
         tokens = await self._tokens([write for write, _ in writes])
         invalidated = await self._invalidated([(write.since or 0, write.slot.names) for write, _ in writes])

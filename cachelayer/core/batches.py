@@ -14,13 +14,12 @@ from cachelayer.core.calls import Call, Policy, Source
 from cachelayer.core.codec import OtherRelease, Unreadable
 from cachelayer.core.engine import Engine
 from cachelayer.core.flights import Flight, Outcome, next_ticket
+from cachelayer.core.link import BATCH
 from cachelayer.core.loading import Claim, load, load_alone
 from cachelayer.core.loads import current_load
 from cachelayer.core.reading import accept, beside, deliver, look_up_many, may_load, obtain, own_copy
 from cachelayer.core.runtime import Runtime
 from cachelayer.errors import BackendUnavailable
-
-_PER_TRIP = 1000
 
 ManyLoader = Callable[[Sequence[Call]], Any]
 """Returns, or awaits, the calls' values in their order."""
@@ -37,11 +36,9 @@ class Batch:
         """Return each call's value, by its local key."""
         engine, runtime = self._engine, self._runtime
         self._asked.update([call.local_key for call in calls])
-        for start in range(0, len(calls), _PER_TRIP):
-            some = calls[start : start + _PER_TRIP]
-            for call, outcome in zip(some, await look_up_many(engine, runtime, some), strict=True):
-                if outcome:
-                    self._take(call, outcome)
+        for call, outcome in zip(calls, await look_up_many(engine, runtime, calls), strict=True):
+            if outcome:
+                self._take(call, outcome)
         while calls := self._missing(calls):
             others = await self._load_unclaimed(calls)
             if (calls := self._missing(calls)) and _is_inside_a_load_of(calls[0].source):
@@ -84,12 +81,8 @@ class Batch:
 
     async def _load_unclaimed(self, calls: list[Call]) -> list[tuple[Call, Flight]]:
         """Load what nobody else is loading. Return the calls that have another flight in this process."""
-        engine, runtime, policy, leases = (
-            self._engine,
-            self._runtime,
-            self._policy,
-            self._engine.follower.leases,
-        )
+        engine, runtime, policy = self._engine, self._runtime, self._policy
+        leases = engine.follower.leases
         claims, others = [], []
         for call in calls:
             mine = Flight(call, runtime.loop(), policy.load_timeout)
@@ -106,14 +99,8 @@ class Batch:
             while claims := await self._claim(claims):
                 if await may_load(engine, runtime, claims, policy, turn):
                     loader = partial(self._loader, [claim.call for claim in claims])
-                    loaded = list(
-                        zip(
-                            claims,
-                            await load(engine, runtime, claims, policy, loader, turn, many=True),
-                            strict=True,
-                        )
-                    )
-                    claims = []
+                    outcomes = await load(engine, runtime, claims, policy, loader, turn, many=True)
+                    loaded, claims = list(zip(claims, outcomes, strict=True)), []
                     for claim, outcome in loaded:
                         engine.flights.end(claim.flight, outcome)
                     for claim, outcome in loaded:
@@ -132,8 +119,8 @@ class Batch:
     async def _claim(self, claims: list[Claim]) -> list[Claim]:
         """Return those to load now, and end the flights of the rest."""
         to_load: list[Claim] = []
-        for start in range(0, len(claims), _PER_TRIP):
-            to_load += await self._claim_some(claims[start : start + _PER_TRIP], look=True)
+        for start in range(0, len(claims), BATCH):
+            to_load += await self._claim_some(claims[start : start + BATCH], look=True)
         return to_load
 
     async def _claim_some(self, claims: list[Claim], look: bool) -> list[Claim]:

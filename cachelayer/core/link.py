@@ -20,6 +20,19 @@ _FAILURES_TO_GO_DOWN = 3
 _LOG_EVERY = 60.0
 
 
+class OnceAMinute:
+    """Keeps trouble that repeats from flooding the log."""
+
+    def __init__(self) -> None:
+        self._next: dict[str, float] = {}
+
+    def allows(self, kind: str = "") -> bool:
+        now = time.monotonic()
+        if is_due := now >= self._next.get(kind, now):
+            self._next[kind] = now + _LOG_EVERY
+        return is_due
+
+
 class Link:
     """A few failures take the link down, and then callers stop trying. Heartbeats are the only probes."""
 
@@ -28,7 +41,7 @@ class Link:
         self._lock, self._replaying = threading.Lock(), threading.Lock()
         self._numbers = count()
         self._breaker = CircuitBreaker(_FAILURES_TO_GO_DOWN)
-        self._logged: dict[str, float] = {}
+        self._logging = OnceAMinute()
         self.down: CacheError | None = None
         self.undelivered = dict.fromkeys(undelivered, -1)
         self.errors = 0
@@ -90,15 +103,13 @@ class Link:
         self._breaker.succeeded()
         was_down, self.down = self.down, None
         if was_down:
-            self._logged.clear()
+            self._logging = OnceAMinute()
             log.warning("%s is back", self._server)
         return was_down is not None
 
     def warn(self, message: str, *details: object) -> None:
         """Log a message about the server, at most once a minute."""
-        now = time.monotonic()
-        if now >= self._logged.get(message, now):
-            self._logged[message] = now + _LOG_EVERY
+        if self._logging.allows(message):
             log.warning(message, self._server, *details)
 
 

@@ -109,11 +109,15 @@ async def _fill(engine: Engine, runtime: Runtime, loaded: Loaded, policy: Policy
 
 async def release(engine: Engine, runtime: Runtime, claims: Sequence[Claim]) -> None:
     """End the leases of loads that won't run now."""
-    if held := [(claim.call, claim.owner, 0.0) for claim in claims if claim.lease]:
-        try:
-            await runtime.store.renew(held)
-        except BackendUnavailable as error:
-            engine.link.failed(error)
+    await end_leases(engine, runtime, [(claim.call, claim.owner) for claim in claims if claim.lease])
+
+
+async def end_leases(engine: Engine, runtime: Runtime, held: Sequence[tuple[Slot, bytes]]) -> None:
+    try:
+        if held:
+            await runtime.store.renew([(slot, owner, 0) for slot, owner in held])
+    except BackendUnavailable as error:
+        engine.link.failed(error)
 
 
 async def reload(

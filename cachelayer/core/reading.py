@@ -17,6 +17,7 @@ from cachelayer.core.codec import OtherRelease, Unreadable
 from cachelayer.core.engine import Engine
 from cachelayer.core.flights import Flight, Outcome, next_ticket
 from cachelayer.core.hot_keys import SAMPLE_EVERY
+from cachelayer.core.link import BATCH
 from cachelayer.core.loading import Claim, load, load_alone, release
 from cachelayer.core.loads import current_load, inherit, running
 from cachelayer.core.runtime import Runtime, Signal
@@ -227,6 +228,13 @@ async def look_up(engine: Engine, runtime: Runtime, call: Call) -> Outcome | Non
 
 
 async def look_up_many(engine: Engine, runtime: Runtime, calls: list[Call]) -> list[Outcome | None]:
+    outcomes: list[Outcome | None] = []
+    for start in range(0, len(calls), BATCH):
+        outcomes += await _look_up_in_one_trip(engine, runtime, calls[start : start + BATCH])
+    return outcomes
+
+
+async def _look_up_in_one_trip(engine: Engine, runtime: Runtime, calls: list[Call]) -> list[Outcome | None]:
     if not engine.follower.ready.is_set:
         await engine.warm_up(runtime)
     ticket, mark, sent = next_ticket(), engine.local.mark, engine.clock()

@@ -15,8 +15,6 @@ from cachelayer.core.reading import look_up, look_up_many, read
 from cachelayer.core.runtime import Runtime
 from cachelayer.errors import ConfigError, UncacheableArgument
 
-_READS_PER_TRIP = 1000
-
 
 def local_key(key: object) -> Hashable:
     return (
@@ -62,13 +60,11 @@ async def get_many(engine: Engine, runtime: Runtime, keys: Iterable[Any]) -> dic
             values[index] = entry.take()
         else:
             missing.append((index, _call(engine, frozen)))
-    for start in range(0, len(missing), _READS_PER_TRIP):
-        batch = missing[start : start + _READS_PER_TRIP]
-        outcomes = await look_up_many(engine, runtime, [call for _, call in batch])
-        for (index, _), outcome in zip(batch, outcomes, strict=True):
-            if outcome:
-                loads.inherit(outcome.names)
-                values[index] = outcome.value
+    outcomes = await look_up_many(engine, runtime, [call for _, call in missing])
+    for (index, _), outcome in zip(missing, outcomes, strict=True):
+        if outcome:
+            loads.inherit(outcome.names)
+            values[index] = outcome.value
     return {key: values[index] for index, key in enumerate(keys) if index in values}
 
 

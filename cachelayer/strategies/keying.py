@@ -60,12 +60,10 @@ class Keying:
         """What the compiled wrapper passes on after a miss."""
         arguments = self.parameters.bind(args, kwargs)
         key = self.local_key(arguments)
-        return (key, self.facet(arguments)) if self.unkeyed_owner else key, arguments
-
-    def facet(self, arguments: Arguments) -> Any:
-        if self.unkeyed_owner is None:
-            return None
-        return arguments[0] if self.unkeyed_owner == "cls" else type(arguments[0])
+        if self.unkeyed_owner:
+            owner: Any = arguments[0] if self.unkeyed_owner == "cls" else type(arguments[0])
+            key = key, owner
+        return key, arguments
 
     def _freeze(self, parameter: Parameter, value: Any) -> Hashable:
         if value is parameter.default and has_unkeyable_default(parameter):

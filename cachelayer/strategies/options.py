@@ -101,11 +101,17 @@ def is_async(function: object) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
-def _check_takes_result(function: object, option: str) -> None:
+def takes_arguments(function: Any, count: int) -> bool:
     try:
-        inspect.signature(function).bind(None)  # type: ignore[arg-type]
+        inspect.signature(function).bind(*[None] * count)
     except TypeError:
-        hint = f": {BARE_DECORATOR}" if option == "ttl" else ""
-        raise ConfigError(f"{option} must be a function of one argument, the result{hint}") from None
+        return False
     except ValueError:  # Some built-ins have no signature.
         pass
+    return True
+
+
+def _check_takes_result(function: object, option: str) -> None:
+    if not takes_arguments(function, 1):
+        hint = f": {BARE_DECORATOR}" if option == "ttl" else ""
+        raise ConfigError(f"{option} must be a function of one argument, the result{hint}")

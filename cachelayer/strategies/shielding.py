@@ -16,7 +16,7 @@ from cachelayer.core.background import Job
 from cachelayer.core.calls import Call, Policy
 from cachelayer.core.engine import Engine
 from cachelayer.core.flights import Outcome
-from cachelayer.core.link import log
+from cachelayer.core.link import OnceAMinute, log
 from cachelayer.core.loads import MAKESHIFT, current_load, note_makeshift
 from cachelayer.core.reading import Declined, deliver, look_up, obtain
 from cachelayer.core.runtime import Runtime, Signal
@@ -26,7 +26,6 @@ Loader = Callable[[], Any]
 
 _REST_AFTER_FAILURE = 1.0
 _REST_AFTER_DECLINING = 0.1
-_LOG_EVERY = 60.0
 _SCHEDULE_CHECKS_EVERY = 1.0
 _SCHEDULE_RETRIES_AFTER = 0.05
 _SCHEDULE_RETRIES_WITHIN = 30.0
@@ -58,7 +57,7 @@ class Shield:
         # A refresh has no caller to outlive: it is either in the background already, or borrows.
         self._patient = replace(policy, borrows=True, refreshes=True)
         self._impatient = replace(self._patient, waits=False)
-        self._logged_at = -inf
+        self._logging = OnceAMinute()
 
     async def read(
         self, runtime: Runtime, call: Call, loader: Loader, pin: Callable[[], Loader], fallback: Loader | None
@@ -180,8 +179,7 @@ class Shield:
 
     def _log(self, call: Call, what: str, error: BaseException) -> None:
         """The callers don't see this error, so the log does, once a minute."""
-        if (now := time.monotonic()) >= self._logged_at + _LOG_EVERY:
-            self._logged_at = now
+        if self._logging.allows():
             log.warning("%s: %s", call.source.name, what, exc_info=error)
 
 

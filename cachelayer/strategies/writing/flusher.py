@@ -17,7 +17,7 @@ from cachelayer.backend import run
 from cachelayer.backend.journal import FLUSHER_LEASE_SECONDS, Entry, Journal, Journals
 from cachelayer.core.engine import Engine
 from cachelayer.core.invalidation import invalidate_now
-from cachelayer.core.link import log
+from cachelayer.core.link import OnceAMinute, log
 from cachelayer.core.runtime import Runtime, Signal
 from cachelayer.errors import BackendUnavailable, CacheError
 from cachelayer.strategies.writing import records
@@ -26,7 +26,6 @@ from cachelayer.strategies.writing.rows import DELETED, Callback
 _LONGEST_POLL, _POLL_WHEN_HURRIED, _RETRY_AFTER = 0.5, 0.02, 0.1
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 10.0
 _MAX_ASIDE = 10_000
-_LOG_EVERY = 60.0
 _ERRORS_OF_DATA = {"ValueError", "TypeError", "LookupError", "ArithmeticError", "IntegrityError", "DataError"}
 _ERRORS_OF_OUTAGE = {"OSError", "OperationalError", "InterfaceError", "ConfigError"}
 
@@ -72,7 +71,7 @@ class Flusher:
         self.stopping, self.ended, self._wake = Signal(), Signal(), Signal()
         self.hurriers: set[object] = set()
         self.last_error = ""
-        self._logged_at = -inf
+        self._logging = OnceAMinute()
         self._lease: _Lease | None = None
         self._aside: dict[bytes, _Aside] = {}
         self._next_id, self._size = 0, plan.batch_size
@@ -255,8 +254,7 @@ class Flusher:
 
     def _note(self, error: Exception) -> None:
         self.last_error = _describe(error)
-        if (now := time.monotonic()) >= self._logged_at + _LOG_EVERY:
-            self._logged_at = now
+        if self._logging.allows():
             log.warning(
                 "%s: its writes can't be saved now, and stay in the journal", self._plan.name, exc_info=error
             )

@@ -20,7 +20,7 @@ from cachelayer.core.runtime import Runtime
 from cachelayer.errors import ConfigError
 from cachelayer.strategies.by_key import local_key
 from cachelayer.strategies.identity import fingerprint_of
-from cachelayer.strategies.options import checked_ttl, is_async
+from cachelayer.strategies.options import checked_ttl, is_async, takes_arguments
 
 if TYPE_CHECKING:
     from cachelayer.cache import Cache
@@ -52,12 +52,8 @@ class Callback:
 
     def __init__(self, function: Callable[..., Any], option: str, *parameters: str) -> None:
         self._function, self._option, self.is_async = function, option, is_async(function)
-        try:
-            inspect.signature(function).bind(*parameters)
-        except TypeError:
-            raise ConfigError(f"{option} must be a function of ({', '.join(parameters)})") from None
-        except ValueError:  # Some built-ins have no signature.
-            pass
+        if not takes_arguments(function, len(parameters)):
+            raise ConfigError(f"{option} must be a function of ({', '.join(parameters)})")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise ConfigError(f"{option} is a generator, so calling it would do nothing")
 

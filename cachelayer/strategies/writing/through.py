@@ -17,7 +17,7 @@ from cachelayer.core.calls import Call, Ttl
 from cachelayer.core.deferred import held_for
 from cachelayer.core.flights import Outcome
 from cachelayer.core.invalidation import invalidate
-from cachelayer.core.loading import position_now, replace_since
+from cachelayer.core.loading import end_leases, position_now, replace_since
 from cachelayer.core.loads import note_makeshift
 from cachelayer.core.runtime import Runtime
 from cachelayer.errors import BackendUnavailable, ConfigError, LoadTimeout
@@ -115,10 +115,7 @@ class _Through(Rows):
         finally:
             leases.forget(owner)
             if is_leased and not engine.link.down:
-                try:
-                    await runtime.store.renew([(_write_slot(call), owner, 0)])
-                except BackendUnavailable as error:
-                    engine.link.failed(error)
+                await end_leases(engine, runtime, [(_write_slot(call), owner)])
 
     async def _take_lease(self, runtime: Runtime, call: Call, owner: bytes) -> bool:
         """False if the server can't be asked. The write goes ahead, and its invalidation is replayed."""
