@@ -51,6 +51,8 @@ class Server:
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
+        # Until the last of its threads has stopped, the server may still answer.
+        os.waitpid(self.process.pid, os.WUNTRACED)
 
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)
