@@ -9,7 +9,7 @@ from cachelayer.errors import ConfigError
 Duration = float | timedelta | str
 
 _DAY = 86_400
-_MAX_SECONDS = 3650 * _DAY
+MAX_SECONDS = 3650 * _DAY
 _NUMBER = r"(\d+(?:\.\d+)?|\.\d+)"
 _PART = re.compile(_NUMBER + r" *([A-Za-z]+) *")
 _SECONDS = {
@@ -45,7 +45,7 @@ def to_seconds(duration: object, option: str) -> float:
             f"{option}={duration!r:.60} is not a duration: give seconds, a timedelta, "
             "or text such as '500ms', '10m' (minutes), '1h30m' or '7d'"
         )
-    if not 0 < seconds <= _MAX_SECONDS:
+    if not 0 < seconds <= MAX_SECONDS:
         raise ConfigError(f"{option}={duration!r:.60} must be above zero and at most ten years")
     return float(seconds)
 

@@ -1,11 +1,14 @@
 #!/bin/sh
-# Installs the server programs that the tests start, if they are missing.
+# Installs the servers and the browser that the tests start, if they are missing.
 set -eu
+PATH=$PATH:/usr/sbin
 
 has() { command -v "$1" >/dev/null 2>&1; }
 missing=
 has redis-server || missing="redis-server"
-has memcached || missing="$missing memcached"
+for program in memcached nginx chromium; do
+    has $program || missing="$missing $program"
+done
 [ -n "$missing" ] || exit 0
 
 sudo=sudo
@@ -14,7 +17,7 @@ echo "Installing what is missing with the system's package manager:" $missing
 elsewhere=$(echo $missing | sed s/redis-server/redis/)
 if has apt-get; then
     $sudo apt-get update -qq
-    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $missing
+    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing
 elif has dnf; then
     $sudo dnf install -y $elsewhere
 elif has apk; then

@@ -29,7 +29,19 @@ def play(store, seed):
     for step in range(400):
         slot = some_slot()
         match chance.choice(
-            ["read", "many", "claim", "claim", "claim", "fill", "fill", "release", "replace", "invalidate"]
+            [
+                "read",
+                "many",
+                "claim",
+                "claim",
+                "claim",
+                "fill",
+                "fill",
+                "release",
+                "replace",
+                "swap",
+                "invalidate",
+            ]
         ):
             case "read":
                 answer = [run(store.read(slot))]
@@ -54,6 +66,13 @@ def play(store, seed):
                     store.replace([some_write(slot, since, step)], b"w:%d" % chance.randrange(9))
                 )
                 answer = [position - start, sound]
+            case "swap":
+                slot.variant = b""
+                found, write = run(store.read(slot)), some_write(slot, None, step)
+                if found and chance.random() < 0.5:
+                    write.slot.names, write.ttl = found.names, 0
+                position = run(store.swap(write, chance.choice([found and found.payload] * 3 + [b"other"])))
+                answer = [position and position - start]
             case _:
                 names = chance.sample([slot.key, slot.key, *TAGS, *TAGS, b"*", b"w:0"], 2)
                 answer = [run(store.invalidate(names, False)) - start]

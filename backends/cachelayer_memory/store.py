@@ -4,6 +4,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakMethod
 
@@ -126,6 +127,15 @@ class MemoryStore(Store):
                     self._store(write)
                 answers.append((self._position, sound))
         return answers
+
+    async def swap(self, write: Write, old: bytes | None) -> int | None:
+        with self._lock:
+            found = self._find(write.slot)
+            if (found and found.payload) != old:
+                return None
+            self._invalidate([write.slot.key])
+            self._store(replace(write, ttl=write.ttl or (found.ttl if found else 0)))
+            return self._position
 
     async def invalidate(self, names: Sequence[bytes], confirm: bool) -> int:
         with self._lock:

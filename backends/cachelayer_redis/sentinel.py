@@ -122,6 +122,12 @@ class SentinelStore(RedisStore):
         self._end_invalidation(epoch)
         return answers
 
+    async def swap(self, write: Write, old: bytes | None) -> int | None:
+        epoch = self._begin_invalidation()
+        position = await super().swap(write, old)
+        self._end_invalidation(epoch)
+        return position
+
     def _begin_invalidation(self) -> int:
         self._server.invalidated_at = time.monotonic()
         return self._server.epoch or 1  # The first is only the finding of the primary.

@@ -152,6 +152,10 @@ class RedisStore(Store):
         replies = await self._run_many(scripts.REPLACE, [(*self._describe(write), fence) for write in writes])
         return [(self._seen.note(int(position)), bool(sound)) for position, sound in replies]
 
+    async def swap(self, write: Write, old: bytes | None) -> int | None:
+        position = await self._run(scripts.SWAP, *self._describe(write), old or b"")
+        return self._seen.note(int(position)) if position else None
+
     def _describe(self, write: Write) -> tuple[bytes | int, ...]:
         slot, since = write.slot, b"" if write.since is None else write.since
         names = b" ".join(slot.names)

@@ -273,6 +273,13 @@ class Store(Log):
         """
 
     @abstractmethod
+    async def swap(self, write: Write, old: bytes | None) -> int | None:
+        """`replace` a plain key's entry only if its payload is `old`, or it is missing and `old` is None.
+
+        Return the position, or None if it holds something else. A `ttl` of 0 keeps the old entry's life.
+        """
+
+    @abstractmethod
     async def add_to_counter(self, name: bytes, shards: int, amount: int) -> None:
         """Counters never expire, and no invalidation touches them."""
 

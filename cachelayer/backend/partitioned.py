@@ -282,6 +282,28 @@ class PartitionedStore(Store):
         # If another write came between the rounds, its value may be the one that stands.
         return [(second, second == first + 1 and id(write) not in void) for write in writes]
 
+    async def swap(self, write: Write, old: bytes | None) -> int | None:
+        """The key's token stays, or the next swap's entry could lose its own before this one has ended."""
+        slot, partitions = write.slot, self._partitions
+        place, keys = partitions.place(slot.key), _read_keys(slot)
+        lease, *values = await partitions.get(place, [_lease_key(slot), *keys])
+        found = _judge(slot.names, values[0], values[1:]) or await self._check_others(place, slot, values)
+        if (found and found.payload) != old:
+            return None
+        if not found and time.time() < _parse_lease(lease).expiry:  # A fill may be past its check of the log.
+            await self.invalidate([slot.key], False)
+        if write.payload is None:
+            item = Item(place, keys[0], b"deleted", 1)
+        elif write.ttl or not (found and values[0]):
+            item = _entry(place, slot, _sole(await self._tokens([write])), write.payload, write.ttl)
+        else:
+            item = Item(place, keys[0], values[0][: -len(found.payload)] + write.payload, found.ttl)
+        if not _sole(await partitions.swap([(item, values[0])])):
+            return None
+        position = await self._log.invalidate([slot.key], False)
+        await partitions.settle([slot.key])
+        return position
+
     async def invalidate(self, names: Sequence[bytes], confirm: bool) -> int:
         self._fences.update(dict.fromkeys(name for name in names if name.startswith(FENCE)))
         for stale in list(self._fences)[:-_SECOND_CHANCES]:

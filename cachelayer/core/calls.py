@@ -1,5 +1,6 @@
 """What the read flow is asked for: one call, of one source."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -23,7 +24,12 @@ class Source:
 
     name: str
     copy: bool = True
+    compresses: bool = False
+    """Large values go to the shared tier compressed."""
+    local_share: float = 1.0
+    """The part of the local tier that it may take."""
     table: dict[Hashable, "Entry"] = field(default_factory=dict)
+    local_bytes: int = 0
     missed_last: bool = False
     retired_hits: int = 0
     """Local hits of entries that are gone. Live entries count their own."""
@@ -32,6 +38,7 @@ class Source:
     coalesced: int = 0
     stale_served: int = 0
     errors: int = 0
+    bypassed: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable
 from inspect import isawaitable, iscoroutine
 from typing import Any, TypeVar
-from zlib import crc32
+from zlib import compress, crc32, decompressobj
 
 import msgpack
 
@@ -23,7 +23,10 @@ _FORMAT = 1
 _HEADER = struct.Struct("<BIi")  # Format; CRC-32 of all that follows it; the table's length.
 _CHECKED_FROM, _HEADER_BYTES = 5, _HEADER.size
 _PICKLED = -1  # In place of the table's length.
+_COMPRESSED = -2  # Likewise. The body is another envelope.
 _SIGNATURE_BYTES = 32
+_COMPRESS_FROM = 4096
+MAX_COMPRESSED = 128 * 2**20
 
 
 class Unreadable(Exception):
@@ -60,6 +63,19 @@ def register_type(
     freezers.pop(cls, None)
 
 
+def compressed(payload: bytes) -> bytes:
+    """An encoded value, smaller if that is worth the time."""
+    if not _COMPRESS_FROM <= len(payload) <= MAX_COMPRESSED:
+        return payload
+    body = compress(payload, 1)
+    return _envelope(_COMPRESSED, b"", body) if len(body) < 0.9 * len(payload) else payload
+
+
+def _envelope(length: int, table: bytes, body: bytes) -> bytes:
+    checksum = crc32(body, crc32(length.to_bytes(4, "little", signed=True) + table))
+    return b"".join((_HEADER.pack(_FORMAT, checksum, length), table, body))
+
+
 class Codec:
     def __init__(self, namespace: str, pickle_secret: bytes | None) -> None:
         self._namespace = namespace.encode()
@@ -73,10 +89,9 @@ class Codec:
         except Unsupported as error:
             body = self._pickle(value, label, error)
             table, length = self._sign(slot, body), _PICKLED
-        checksum = crc32(body, crc32(length.to_bytes(4, "little", signed=True) + table))
-        return b"".join((_HEADER.pack(_FORMAT, checksum, length), table, body))
+        return _envelope(length, table, body)
 
-    def decode(self, payload: bytes | memoryview, slot: Slot) -> Any:
+    def decode(self, payload: bytes | memoryview, slot: Slot, is_inner: bool = False) -> Any:
         """Raises `Unreadable`, whatever is wrong with the bytes."""
         try:
             version, checksum, length = _HEADER.unpack_from(payload)
@@ -85,13 +100,17 @@ class Codec:
             rest = payload[_HEADER_BYTES:]
             if length == 0:
                 return msgpack.unpackb(rest, strict_map_key=False, unicode_errors="surrogatepass")
-            if length != _PICKLED:
+            if length > 0:
                 return unpack(rest[:length], rest[length:])
+            if length == _COMPRESSED and not is_inner:
+                return self.decode(memoryview(decompressobj().decompress(rest, MAX_COMPRESSED)), slot, True)
             signature, body = rest[:_SIGNATURE_BYTES], rest[_SIGNATURE_BYTES:]
             if self._secret and hmac.compare_digest(signature, self._sign(slot, body)):
                 return pickle.loads(body)
         except UnknownKind as unknown:
             raise OtherRelease(*unknown.args) from None
+        except Unreadable:
+            raise
         except Exception as error:
             raise Unreadable from error
         raise Unreadable

@@ -60,6 +60,11 @@ class Engine:
         self.follower = Follower(self.backend, self.link, self.local, self.flights)
         self._stop_follower = weakref.finalize(self, self.follower.stop)
 
+    def register(self, source: Source, variant: bytes, identity: object) -> tuple[Source, object]:
+        """Return the source and the identity of the first function that had this name and variant."""
+        with self.lock:
+            return self.functions.setdefault((source.name, variant, source.copy), (source, identity))
+
     def jittered(self, ttl: float) -> float:
         """A little shorter, so that entries filled together don't expire together."""
         return ttl * (1 - self.settings.jitter * _random.random())

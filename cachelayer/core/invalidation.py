@@ -1,11 +1,13 @@
 """Invalidations and overwrites: to the server first, and then, whatever it said, to this process."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 from cachelayer.backend import FENCE, PartlyDelivered, Write
 from cachelayer.core.calls import Call
-from cachelayer.core.deferred import held_for
+from cachelayer.core.deferred import Held, held_for
 from cachelayer.core.engine import Engine
 from cachelayer.core.flights import Outcome
 from cachelayer.core.link import BATCH
@@ -17,6 +19,7 @@ _WRITES_PER_TRIP = 200
 _LONGEST_POLL = 0.02
 
 Overwrite = tuple[Call, Outcome, Write]
+Postponed = Callable[[Runtime], Coroutine[Any, Any, bool]]
 
 
 async def invalidate(engine: Engine, runtime: Runtime, names: Sequence[bytes], wait: bool = False) -> bool:
@@ -25,6 +28,18 @@ async def invalidate(engine: Engine, runtime: Runtime, names: Sequence[bytes], w
         held.hold(names, wait)
         return True
     return await invalidate_now(engine, runtime, names, wait)
+
+
+@contextmanager
+def postponing(engine: Engine, wait: bool, schedule: Callable[[Postponed], None]) -> Iterator[None]:
+    """Hold a block's invalidations, and give `schedule` the way to send them."""
+    held, failed = Held(engine, wait), True
+    try:
+        yield
+        failed = False
+    finally:
+        if names := held.end(failed):
+            schedule(lambda runtime: invalidate(engine, runtime, names, held.wait))
 
 
 async def invalidate_now(

@@ -14,6 +14,7 @@ from typing import Any
 from uuid import UUID
 
 from cachelayer.core.classes import class_name
+from cachelayer.core.django_keys import django_key
 from cachelayer.core.kinds import Kind, Unsupported, kind_of, lazy_attributes
 from cachelayer.errors import UncacheableArgument
 
@@ -107,6 +108,8 @@ class _Freezers(dict[type, Freezer]):
             freezer: Freezer = lambda value: ("class", class_name(value))  # noqa: E731
         elif hasattr(cls, "__cache_key__"):
             freezer = _own_key_freezer(cls)
+        elif parts_of := django_key(cls):
+            freezer = lambda value: _freeze_parts("django", parts_of(value))  # noqa: E731
         elif (kind := kind_of(cls)) is None:
             return _refuse
         elif dataclasses.is_dataclass(cls) and kind.labels == ("",):

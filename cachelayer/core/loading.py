@@ -9,6 +9,7 @@ from cachelayer.backend import Granted, Raised, Slot, Write
 from cachelayer.core.admission import Turn
 from cachelayer.core.aging import new_age, stamp
 from cachelayer.core.calls import Call, Policy
+from cachelayer.core.codec import compressed
 from cachelayer.core.engine import Engine
 from cachelayer.core.flights import Flight, Outcome, next_ticket
 from cachelayer.core.invalidation import keep_unvouched, overwrite
@@ -124,22 +125,30 @@ async def reload(
     engine: Engine, runtime: Runtime, call: Call, policy: Policy, loader: Callable[[], Any]
 ) -> Any:
     """Load now, while readers go on getting the old value, and then replace it everywhere."""
-    turn = engine.turn(runtime, policy, ())
-    try:
-        if turn and not turn.ask():
-            await turn.wait(runtime, policy.load_timeout)
-        since, mark = await position_now(engine, runtime), engine.local.mark
-        this = Load(call.source, engine.local, since, set(), current_load(), (), turn, refreshes=True)
-        (outcome,) = await _produce(engine, runtime, [call], policy, loader, this, False)
-    finally:
-        if turn:
-            turn.end()
+    outcome, since, mark = await load_apart(engine, runtime, call, policy, loader, to_store=True)
     if outcome.error:
         raise runtime.raisable(outcome.error)
     if MAKESHIFT not in outcome.names:  # As good as a failure, after which the old value stays.
         await replace_since(engine, runtime, call, outcome, policy, since, mark)
     inherit(outcome.names, outcome.vouched and since is not None)
     return outcome.value
+
+
+async def load_apart(
+    engine: Engine, runtime: Runtime, call: Call, policy: Policy, loader: Callable[[], Any], to_store: bool
+) -> tuple[Outcome, int | None, int]:
+    """Load within the limits, but in no flight. Return the position and the mark from before, too."""
+    turn = engine.turn(runtime, policy, ())
+    try:
+        if turn and not turn.ask():
+            await turn.wait(runtime, policy.load_timeout)
+        since, mark = await position_now(engine, runtime) if to_store else None, engine.local.mark
+        this = Load(call.source, engine.local, since, set(), current_load(), (), turn, refreshes=to_store)
+        (outcome,) = await _produce(engine, runtime, [call], policy, loader, this, False)
+    finally:
+        if turn:
+            turn.end()
+    return outcome, since, mark
 
 
 async def position_now(engine: Engine, runtime: Runtime) -> int | None:
@@ -202,6 +211,8 @@ async def _produce(
         for index, call in enumerate(calls):
             value = result[index] if many else result
             payload = engine.codec.encode(value, call, source.name or "the loader")
+            if source.compresses:
+                payload = compressed(payload)
             outcomes.append(outcome := Outcome(value, call.names, 0, payload))
             if policy.when is None or policy.when(value):
                 outcome.ttl = engine.jittered(policy.seconds(value))

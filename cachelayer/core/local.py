@@ -42,6 +42,7 @@ class Entry:
     size: int
     hits: int = 0
     hits_honoured: int = 0
+    hits_when_spared: int = 0
 
     def take(self) -> Any:
         return self.value if self.copy is None else self.copy(self.value)
@@ -60,6 +61,7 @@ class LocalTier:
         """Forget everything, without the lock: after a fork it may be held for ever."""
         for entry in self.segments.all():
             entry.source.table.clear()
+            entry.source.local_bytes = 0
         self.segments = Segments(*self._limits)
         self._lock = threading.Lock()
         self._by_name: dict[bytes, Entry | set[Entry]] = {}
@@ -113,9 +115,12 @@ class LocalTier:
                 self._remove(older)
             if size > self._max_entry_bytes:
                 return None
+            if source.local_share < 1:
+                self._keep_to_its_share(source, size)
             while victim := self.segments.victim(size):
                 self._remove(victim)
             self.segments.add(entry)
+            source.local_bytes += size
             by_name = self._by_name
             for name in names:
                 if name != EVERYTHING and (others := by_name.setdefault(name, entry)) is not entry:
@@ -125,6 +130,18 @@ class LocalTier:
                         by_name[name] = {others, entry}
             source.table[key] = entry
         return entry
+
+    def _keep_to_its_share(self, source: Source, incoming_bytes: int) -> None:
+        """Remove its oldest entries. One that was read since it last came up goes to the back instead."""
+        table, chances = source.table, len(source.table)
+        max_entries, max_bytes = (limit * source.local_share for limit in self._limits)
+        while table and (len(table) + 1 > max_entries or source.local_bytes + incoming_bytes > max_bytes):
+            oldest = next(iter(table.values()))
+            if chances and oldest.hits != oldest.hits_when_spared:
+                oldest.hits_when_spared, chances = oldest.hits, chances - 1
+                table[oldest.key] = table.pop(oldest.key)
+            else:
+                self._remove(oldest)
 
     def invalidate(self, names: Iterable[bytes], position: int) -> None:
         with self._lock:
@@ -161,6 +178,7 @@ class LocalTier:
     def _remove(self, entry: Entry) -> None:
         del entry.source.table[entry.key]
         entry.source.retired_hits += entry.hits
+        entry.source.local_bytes -= entry.size
         self.segments.remove(entry)
         by_name = self._by_name
         for name in entry.names:

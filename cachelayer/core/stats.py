@@ -1,6 +1,6 @@
 """What a cache has done in this process."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -21,6 +21,8 @@ class Stats:
     """Loads that failed. For a whole cache, failed server operations too."""
     local_entries: int
     local_bytes: int
+    bypassed: Mapping[str, int] = field(default_factory=dict, repr=False)
+    """For views, how many responses were not stored, by reason."""
     functions: Mapping[str, "Stats"] = field(default_factory=dict, repr=False)
     """The same figures for each cached function, by name."""
     hot_keys: tuple[tuple[str, int], ...] = field(default=(), repr=False)
@@ -53,5 +55,6 @@ def sum_up(sources: list[Source]) -> Stats:
         stale_served=sum(source.stale_served for source in sources),
         errors=sum(source.errors for source in sources),
         local_entries=len(entries),
-        local_bytes=sum(entry.size for entry in entries),
+        local_bytes=sum(source.local_bytes for source in sources),
+        bypassed=dict(sum((Counter(dict(source.bypassed)) for source in sources), Counter())),
     )

@@ -22,7 +22,7 @@ def local_key(key: object) -> Hashable:
     )
 
 
-def _call(engine: Engine, frozen: Hashable, tags: Iterable[bytes] = ()) -> Call:
+def call_for(engine: Engine, frozen: Hashable, tags: Iterable[bytes] = ()) -> Call:
     name = key_name(frozen)
     return Call(name, b"", (name, EVERYTHING, *tags), 1, engine.by_key, frozen)
 
@@ -38,7 +38,7 @@ def listed(keys: Iterable[Any]) -> Iterable[Any]:
 
 
 async def get(engine: Engine, runtime: Runtime, frozen: Hashable, default: Any) -> Any:
-    outcome = await look_up(engine, runtime, _call(engine, frozen))
+    outcome = await look_up(engine, runtime, call_for(engine, frozen))
     if outcome is None:
         return default
     if loads.running:
@@ -59,7 +59,7 @@ async def get_many(engine: Engine, runtime: Runtime, keys: Iterable[Any]) -> dic
         if entry := engine.local.hit(engine.by_key, frozen):
             values[index] = entry.take()
         else:
-            missing.append((index, _call(engine, frozen)))
+            missing.append((index, call_for(engine, frozen)))
     outcomes = await look_up_many(engine, runtime, [call for _, call in missing])
     for (index, _), outcome in zip(missing, outcomes, strict=True):
         if outcome:
@@ -78,7 +78,9 @@ async def get_or_load(
 ) -> Any:
     if not callable(loader):
         raise ConfigError(f"the loader must be a function of no arguments, not {type(loader).__name__}")
-    return await read(engine, runtime, _call(engine, frozen, _tag_names(tags)), Policy(read_ttl(ttl)), loader)
+    return await read(
+        engine, runtime, call_for(engine, frozen, _tag_names(tags)), Policy(read_ttl(ttl)), loader
+    )
 
 
 async def set_many(
@@ -87,7 +89,7 @@ async def set_many(
     """Everything is encoded first, so a bad value changes nothing."""
     policy, names, writes = Policy(read_ttl(ttl)), _tag_names(tags), []
     for key, value in items:
-        call = _call(engine, local_key(key), names)
+        call = call_for(engine, local_key(key), names)
         payload = engine.codec.encode(value, call, "set()")
         fits = len(payload) <= engine.backend.max_value_bytes
         life = engine.jittered(policy.seconds(value))

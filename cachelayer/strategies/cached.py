@@ -80,12 +80,7 @@ class CachedFunction:
         # Entries made under other options can't be trusted to mean the same.
         meaning = options.version, keying.ignored, ages, *map(fingerprint_of, (key, tags, policy.when))
         self._variant = digest((*identity.fingerprint, freeze(meaning), self._kind), 6)
-        with engine.lock:
-            fresh, known_as = (
-                (Source(identity.name, options.copy), identity),
-                (self._name, self._variant, options.copy),
-            )
-            self._source, earlier = engine.functions.setdefault(known_as, fresh)
+        self._source, earlier = engine.register(Source(identity.name, options.copy), self._variant, identity)
         identity.check_same(cast(Identity, earlier))
 
     def _tags(self, options: Options) -> Tags:

@@ -67,7 +67,7 @@ class Shield:
         if isinstance(call, AgingCall) and (kept := await self._kept(runtime, call, inf)):
             outcome = await self._refresh_if_due(runtime, call, loader, pin, kept)
         outcome = outcome or await obtain(self._engine, runtime, call, self._policy, loader)
-        if (error := outcome.error) and self._covers(error):
+        if (error := outcome.error) and self.covers(error):
             window = self._cover.stale_if_error
             if isinstance(call, AgingCall) and (kept := await self._kept(runtime, call, window)):
                 self._log(call, "serving the old value", error)
@@ -142,7 +142,7 @@ class Shield:
         job.is_through = True
         if outcome.error:
             self._log(call, "its refresh failed", outcome.error)
-            job.failed = self._covers(outcome.error)
+            job.failed = self.covers(outcome.error)
         if job.failed or not (policy.waits or outcome.age):  # Or the result wasn't one to store.
             engine.background.rest(job, _REST_AFTER_FAILURE)
 
@@ -172,7 +172,7 @@ class Shield:
                     retry_after = min(2 * retry_after, _SCHEDULE_RETRIES_WITHIN)
             await runtime.wait(stopped, pause)
 
-    def _covers(self, error: BaseException) -> bool:
+    def covers(self, error: BaseException) -> bool:
         return isinstance(error, (Overloaded, LoadTimeout, *self._policy.catch)) and not isinstance(
             error, _MISUSE
         )

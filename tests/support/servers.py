@@ -30,7 +30,7 @@ def free_port():
 
 class Server:
     def __init__(self, program, options):
-        self.program = shutil.which(program)
+        self.program = shutil.which(program, path=os.environ["PATH"] + os.pathsep + "/usr/sbin")
         if not self.program:
             raise RuntimeError(f"{program} is not installed: `make test` installs it")
         self.port = free_port()
@@ -43,6 +43,10 @@ class Server:
         )
         eventually(lambda: self.process.poll() is not None or self._answers())
         assert self.process.poll() is None, f"{self.program} exited"
+
+    def _answers(self):
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+            return True
 
     def kill(self):
         self.process.kill()
@@ -64,6 +68,24 @@ class Server:
         self.kill()
 
 
+class Listener(Server):
+    """Any program that serves TCP. `{port}` in an argument stands for its port."""
+
+    def __init__(self, program, *arguments, start=True):
+        super().__init__(program, ())
+        self.options = [str(argument).replace("{port}", str(self.port)) for argument in arguments]
+        self.url = f"http://{self.address}"
+        if start:
+            self.start()
+
+    def _arguments(self):
+        return []
+
+    def kill(self):
+        self.process.terminate()  # So that it takes its workers along.
+        self.process.wait()
+
+
 class MemcachedServer(Server):
     def __init__(self, *options):
         super().__init__("memcached", options)
@@ -82,10 +104,6 @@ class MemcachedServer(Server):
             "1",
             *["-u", "root"] * (os.geteuid() == 0),
         ]
-
-    def _answers(self):
-        with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
-            return True
 
     def reads(self):
         """How many keys it was asked for."""

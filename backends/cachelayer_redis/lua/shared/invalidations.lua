@@ -1,8 +1,7 @@
--- The cost depends on the number of names alone, not on how many entries they cover.
-local function invalidate(names, channel, confirm)
+-- Logs and publishes names whose tokens are gone.
+local function announce(names, channel, confirm)
   local position = digits(latest_position() + 1)
   for _, name in ipairs(words(names)) do
-    call('DEL', prefix .. 't:' .. name, prefix .. 'v::' .. name)
     call('ZADD', log, position, name)
     if name == '*' then make_token(prefix .. 't:*', position, DAY) end
   end
@@ -10,4 +9,10 @@ local function invalidate(names, channel, confirm)
   -- A user without the channel still invalidates: heartbeats carry it.
   redis.pcall('PUBLISH', channel, 'invalidated ' .. position .. ' ' .. confirm .. ' ' .. names)
   return position
+end
+
+-- The cost depends on the number of names alone, not on how many entries they cover.
+local function invalidate(names, channel, confirm)
+  for _, name in ipairs(words(names)) do call('DEL', prefix .. 't:' .. name, prefix .. 'v::' .. name) end
+  return announce(names, channel, confirm)
 end

@@ -1,0 +1,102 @@
+"""A view's arguments, and the options that are functions of them: `key`, `tags` and `fallback`.
+
+Those options may also name `request` and any parameter of the path, so they are checked at the first request.
+"""
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping
+from inspect import Parameter
+from keyword import iskeyword
+from typing import Any
+
+from cachelayer.core.keys import PLAIN, UNKEYABLE, freeze, freeze_argument
+from cachelayer.core.names import tag_name
+from cachelayer.errors import ConfigError
+from cachelayer.strategies.keying import Keying
+from cachelayer.strategies.parameters import Parameters
+from cachelayer.strategies.tagging import make_tagger
+from cachelayer.web.options import Setup
+from cachelayer.web.visit import Visit
+
+_MISSING = object()
+
+
+class _Bound:
+    """The options, fitted to one set of names."""
+
+    def __init__(self, setup: Setup, names: tuple[str, ...], view_name: str) -> None:
+        def stand_in() -> None: ...
+
+        vars(stand_in)["__signature__"] = inspect.Signature(
+            [Parameter(n, Parameter.POSITIONAL_OR_KEYWORD) for n in names]
+        )
+        options, parameters = setup.options, Parameters(stand_in, view_name)
+        keying = Keying(parameters, setup.rules.ignored.intersection(names) - {"request"}, options.key)
+        self.key = keying.local_key
+        self.tags = make_tagger(keying, options.tags)
+        self.fallback = options.fallback and parameters.adapt(options.fallback, "fallback")[0]
+
+
+class Arguments:
+    def __init__(self, setup: Setup, view: Callable[..., Any], name: str, is_bound: bool) -> None:
+        parameters = Parameters(view, name)
+        self._setup, self._name, self._ignored = setup, name, setup.rules.ignored
+        self._positional = [p.name for p in parameters.all if p.kind <= Parameter.POSITIONAL_OR_KEYWORD]
+        is_method = self._positional[:1] in (["self"], ["cls"])
+        self._positional, self._skipped = self._positional[is_method:], is_method and not is_bound
+        self._bound: dict[tuple[str, ...], _Bound] = {}
+        if not any(p.kind is Parameter.VAR_KEYWORD for p in parameters.all):
+            try:
+                parameters.check_known([n for n in self._ignored - {"request"} if "." not in n], "ignore")
+            except ConfigError as error:
+                raise ConfigError(f"{error}. Other things need a prefix, as in 'cookie:name'") from None
+
+    def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        if len(args) <= self._skipped:
+            return kwargs
+        names = self._positional
+        return {
+            names[index] if index < len(names) else f"_{index}": value
+            for index, value in enumerate(args[self._skipped :])
+        } | kwargs
+
+    def key(self, visit: Visit, given: Mapping[str, Any]) -> Hashable:
+        """Those that don't come straight from the path."""
+        if self._setup.options.key:
+            bound, arguments = self._bind(visit, given)
+            return bound.key(arguments)
+        keyed, from_path = [], visit.path_params.get
+        for name, value in given.items():
+            if value is from_path(name, _MISSING) or name in self._ignored:
+                continue
+            if type(value) in PLAIN:
+                keyed.append((name, value))
+            elif not isinstance(value, visit.plumbing):
+                keyed.append((name, self._frozen(name, value)))
+        return tuple(keyed)
+
+    def _frozen(self, name: str, value: object) -> Any:
+        try:
+            return freeze(value)
+        except UNKEYABLE:
+            cure = (
+                f"If the page doesn't depend on it, add ignore=[{name!r}]. Otherwise use key='{{{name}.id}}'."
+            )
+            return freeze_argument(value, f"the argument {name!r} of {self._name}", cure)
+
+    def tags(self, visit: Visit, given: Mapping[str, Any]) -> list[bytes]:
+        bound, arguments = self._bind(visit, given)
+        return list(map(tag_name, bound.tags(arguments)))
+
+    def fallback(self, visit: Visit, given: Mapping[str, Any]) -> Any:
+        bound, arguments = self._bind(visit, given)
+        assert bound.fallback
+        return bound.fallback(arguments)
+
+    def _bind(self, visit: Visit, given: Mapping[str, Any]) -> tuple[_Bound, tuple[Any, ...]]:
+        offered = {**given, **visit.path_params, **given}
+        offered.setdefault("request", visit.request)
+        names = tuple([name for name in offered if name.isidentifier() and not iskeyword(name)])
+        if names not in self._bound:
+            self._bound[names] = _Bound(self._setup, names, self._name)
+        return self._bound[names], tuple(map(offered.get, names))

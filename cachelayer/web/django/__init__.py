@@ -1,0 +1,7 @@
+"""For Django: `cached_view`, a `CACHES` backend, and invalidation on commit."""
+
+from cachelayer.web.django.backend import DjangoCache
+from cachelayer.web.django.transactions import on_commit
+from cachelayer.web.django.views import cached_view
+
+__all__ = ["DjangoCache", "cached_view", "on_commit"]

@@ -1,0 +1,145 @@
+"""`DjangoCache`: a backend for the `CACHES` setting."""
+
+import os
+import re
+import threading
+from collections.abc import Hashable, Iterable
+from hashlib import blake2b
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from django.conf import settings
+from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
+
+from cachelayer.backend import run
+from cachelayer.cache import Cache
+from cachelayer.config import read_config
+from cachelayer.errors import BackendUnavailable, ConfigError
+from cachelayer.strategies.changing import DELETE, KEEP_LIFE, LEAVE, MISSING, change
+from cachelayer.units import MAX_SECONDS
+from cachelayer.urls import parse_url
+
+_caches: dict[Hashable, Cache] = {}
+_lock = threading.Lock()
+
+
+def _shared_cache(location: Any, options: dict[str, Any], prefix: str) -> Cache:
+    """Django makes a backend for each thread and each async request. They all need the same tiers."""
+    if not isinstance(location, str):
+        raise ConfigError("LOCATION must be one URL. Several hosts go in it, as in 'memcached://a,b'")
+    url = location or os.environ.get("CACHELAYER_URL") or None
+    if not re.fullmatch(r"[\w.:/-]{0,24}", prefix, re.ASCII):
+        prefix = blake2b(prefix.encode(), digest_size=8).hexdigest()
+    defaults: dict[str, Any] = {
+        "namespace": ":".join(filter(None, (os.environ.get("CACHELAYER_NAMESPACE") or "django", prefix))),
+        "local_entries": 0,
+        "jitter": 0,  # A session must last as long as it was told to.
+        "pickle_secret": blake2b(os.fsencode(settings.SECRET_KEY), person=b"cachelayer").digest(),
+    }
+    in_url = parse_url(url).options if url else {}
+    chosen = {name: value for name, value in defaults.items() if name not in in_url} | read_config(options)
+    with _lock:
+        if (key := (url, *sorted(chosen.items()))) not in _caches:
+            _caches[key] = Cache(**{"url": url, **chosen})
+        return _caches[key]
+
+
+class DjangoCache(BaseCache):
+    """`cache` is the `Cache` beneath, for tags, decorators and statistics."""
+
+    def __init__(self, location: str, params: dict[str, Any]) -> None:
+        super().__init__(params)
+        self.cache = _shared_cache(location, params.get("OPTIONS", {}), str(self.key_prefix))
+        self._engine = self.cache._engine
+
+    def _life(self, timeout: Any) -> float:
+        """0 if the value expires at once."""
+        timeout = self.default_timeout if timeout is DEFAULT_TIMEOUT else timeout
+        return MAX_SECONDS if timeout is None else max(0, min(float(timeout), MAX_SECONDS))
+
+    def _change(self, key: Any, version: int | None, how: Any, life: float) -> tuple[Any, Any]:
+        return run(change(self._engine, self._engine.blocking, self.make_key(key, version), how, life))
+
+    def get(self, key: Any, default: Any = None, version: int | None = None) -> Any:
+        return self.cache.get(self.make_key(key, version), default)
+
+    async def aget(self, key: Any, default: Any = None, version: int | None = None) -> Any:
+        return await self.cache.aio.get(self.make_key(key, version), default)
+
+    def get_many(self, keys: Iterable[Any], version: int | None = None) -> dict[Any, Any]:
+        asked = {self.make_key(key, version): key for key in keys}
+        return {asked[key]: value for key, value in self.cache.get_many(asked).items()}
+
+    def set(self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> None:
+        self.set_many({key: value}, timeout, version)
+
+    def set_many(
+        self, data: dict[Any, Any], timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
+    ) -> list[Any]:
+        made = {self.make_key(key, version): value for key, value in data.items()}
+        life = self._life(timeout)
+        return (
+            [] if (self.cache.set_many(made, life) if life else self.cache.delete_many(made)) else list(data)
+        )
+
+    def get_or_set(
+        self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
+    ) -> Any:
+        load, life = default if callable(default) else lambda: default, self._life(timeout)
+        if life:
+            return self.cache.get_or_load(self.make_key(key, version), load, life)
+        return load() if (value := self.get(key, MISSING, version)) is MISSING else value
+
+    def add(self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
+        life = self._life(timeout)
+        old, _ = self._change(key, version, lambda old: value if old is MISSING and life else LEAVE, life)
+        return old is MISSING
+
+    def incr(self, key: Any, delta: int = 1, version: int | None = None) -> int:
+        old, new = self._change(key, version, lambda old: LEAVE if old is MISSING else old + delta, KEEP_LIFE)
+        if old is MISSING:
+            raise ValueError(f"Key {key!r} not found")
+        return new  # type: ignore[no-any-return]
+
+    def touch(self, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
+        if not (life := self._life(timeout)):
+            return self.delete(key, version)
+        try:
+            old, _ = self._change(key, version, lambda old: LEAVE if old is MISSING else old, life)
+        except BackendUnavailable:
+            return False
+        return old is not MISSING
+
+    def delete(self, key: Any, version: int | None = None) -> bool:
+        try:
+            old, _ = self._change(key, version, lambda old: DELETE, KEEP_LIFE)
+        except BackendUnavailable:
+            self.delete_many([key], version)  # It is replayed when the server is back.
+            return False
+        return old is not MISSING
+
+    def delete_many(self, keys: Iterable[Any], version: int | None = None) -> None:
+        self.cache.delete_many([self.make_key(key, version) for key in keys])
+
+    def clear(self) -> None:
+        self.cache.clear()
+
+    # The base class builds these from `aget` and `aset`, which would be neither atomic nor one round trip.
+    async def aincr(self, key: Any, delta: int = 1, version: int | None = None) -> int:
+        return await sync_to_async(self.incr)(key, delta, version)
+
+    async def aget_or_set(
+        self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
+    ) -> Any:
+        return await sync_to_async(self.get_or_set)(key, default, timeout, version)
+
+    async def aget_many(self, keys: Iterable[Any], version: int | None = None) -> dict[Any, Any]:
+        return await sync_to_async(self.get_many)(keys, version)
+
+    async def aset_many(
+        self, data: dict[Any, Any], timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
+    ) -> list[Any]:
+        return await sync_to_async(self.set_many)(data, timeout, version)
+
+    async def adelete_many(self, keys: Iterable[Any], version: int | None = None) -> None:
+        await sync_to_async(self.delete_many)(keys, version)

@@ -1,0 +1,64 @@
+"""The options of `cached_view`, checked as far as they can be without the view."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from cachelayer.cache import Cache
+from cachelayer.config import reject_unknown
+from cachelayer.core.breaker import Catch, CircuitBreaker
+from cachelayer.core.calls import Ttl
+from cachelayer.core.engine import Engine
+from cachelayer.errors import ConfigError
+from cachelayer.strategies.keying import Key
+from cachelayer.strategies.options import Options, read_options
+from cachelayer.strategies.tagging import Tags
+from cachelayer.units import Duration, to_bytes
+from cachelayer.web.rules import Rules
+
+_DEFAULTS = {"query": None, "vary": (), "public": False, "max_body": "8MiB"}
+
+
+class ViewOptions(TypedDict, total=False):
+    """The first five say what makes a page. The rest are those of `Cache.cached`."""
+
+    query: Iterable[str] | None
+    vary: Iterable[str]
+    ignore: Iterable[str]
+    public: bool
+    max_body: int | str
+    tags: Tags
+    key: Key
+    name: str | None
+    version: int | str | None
+    when: Callable[[Any], object] | None
+    copy: bool
+    load_timeout: Duration
+    shards: int
+    refresh_ahead: float | str | None
+    stale_while_revalidate: Duration | None
+    stale_if_error: Duration | None
+    soft_timeout: Duration | None
+    fallback: Callable[..., Any] | None
+    catch: Catch
+    breaker: CircuitBreaker | None
+    max_concurrent: int | None
+    max_queued: int | None
+
+
+@dataclass(frozen=True)
+class Setup:
+    engine: Engine
+    options: Options
+    rules: Rules
+    max_body: int
+
+
+def read_setup(cache: Cache, ttl: Ttl, given: Mapping[str, Any]) -> Setup:
+    if not isinstance(cache, Cache):
+        raise ConfigError("give a cachelayer Cache first, as in @cached_view(cache, ttl='10m')")
+    reject_unknown(given, ViewOptions.__annotations__, "option")
+    all_of = {**(Cache.cached.__kwdefaults__ or {}), **_DEFAULTS, **given, "ttl": ttl, "unknown": {}}
+    rules = Rules(all_of["query"], all_of["vary"], all_of["ignore"], all_of["public"])
+    options = read_options(Cache.cached, all_of)
+    return Setup(cache._engine, options, rules, to_bytes(all_of["max_body"], "max_body"))

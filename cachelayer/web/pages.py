@@ -1,0 +1,143 @@
+"""HTTP's rules: which responses may be kept, for how long, and how a kept one answers a request."""
+
+import re
+import time
+from email.utils import parsedate_to_datetime
+from hashlib import blake2b
+from math import inf
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from cachelayer.web.visit import Headers, Reply, Visit
+
+_KEPT_BY_DEFAULT = {200, 201, 203, 204, 300, 301, 308, 404, 410}
+_DIRECTIVE = re.compile(r'([\w-]+)(?:\s*=\s*("[^"]*"|[^,\s]*))?')
+_ENTITY_TAG = re.compile(r'"[^"]*"|\*')
+_NAMES_ITS_CANONICAL = re.compile(rb"""rel=["']?canonical""", re.IGNORECASE)
+_WITH_304 = {
+    "age",
+    "cache-control",
+    "cache-status",
+    "content-location",
+    "etag",
+    "expires",
+    "last-modified",
+    "vary",
+}
+
+is_for_one_request = re.compile(r"(x-)?rate-?limit.*|date|age|cache-status", re.IGNORECASE).fullmatch
+
+
+class Page(NamedTuple):
+    status: int
+    headers: tuple[tuple[str, str], ...]
+    private_headers: tuple[tuple[str, str], ...]
+    """The same, for a request with credentials."""
+    body: bytes
+    extras: tuple[tuple[str, Any], ...]
+    born: float
+    ttl: float
+    facts: tuple[str, ...]
+    """What its view read beyond the key."""
+    facts_digest: bytes
+
+
+def values(headers: Headers, name: str) -> list[str]:
+    return [value for other, value in headers if other.lower() == name]
+
+
+def directives(headers: Headers) -> dict[str, str]:
+    found = _DIRECTIVE.findall(",".join(values(headers, "cache-control")))
+    return {name.lower(): value.strip('"') for name, value in found}
+
+
+def varies_on(headers: Headers) -> list[str]:
+    return re.findall(r"[^,\s]+", ",".join(values(headers, "vary")).lower())
+
+
+def allowed_life(headers: Headers) -> float:
+    """How long the response itself says that a shared cache may keep it."""
+    control = directives(headers)
+    if (seconds := control.get("s-maxage", control.get("max-age"))) is not None:
+        return int(seconds[:12]) if seconds.isdecimal() else 0
+    if expires := values(headers, "expires"):
+        return (_moment(expires[0]) or 0) - time.time()
+    return inf
+
+
+def why_not_kept(reply: Reply, max_body: int, may_go_stale: bool) -> str | None:
+    status, headers, body, _ = reply
+    control, life = directives(headers), allowed_life(headers)
+    if body is None:
+        return "stream"
+    if values(headers, "set-cookie"):
+        return "set-cookie"
+    for directive in (
+        "no-store",
+        "private",
+        "no-cache",
+        *("must-revalidate", "proxy-revalidate") * may_go_stale,
+    ):
+        if directive in control:
+            return directive
+    if status not in _KEPT_BY_DEFAULT and (
+        life == inf or status in (206, 304, 401, 403, 429) or status >= 500
+    ):
+        return f"status-{status}"
+    if life <= 0:
+        return "expired"
+    if "*" in varies_on(headers):
+        return "vary"
+    return "too-large" if len(body) > max_body else None
+
+
+def kept_headers(reply: Reply, path: str, query: str | None) -> tuple[tuple[str, str], ...]:
+    """The response's own, with a validator and the canonical URL. `query` is None if there is no telling."""
+    status, body = reply.status, reply.body or b""
+    headers = [header for header in reply.headers if not is_for_one_request(header[0])]
+    if status == 200 and not values(headers, "etag"):
+        headers.append(("ETag", f'"{blake2b(body, digest_size=16).hexdigest()}"'))
+    links = values(headers, "link")
+    own_links = ",".join(links).encode(errors="replace")
+    if status == 200 and query is not None and not any(map(_NAMES_ITS_CANONICAL.search, (own_links, body))):
+        # Relative, since behind a proxy the app may not know its public name. "//" would start a host.
+        url = (
+            re.sub("^//", "/.//", quote(path, safe="/:@!$&'()*+=", errors="replace"))
+            + "?" * bool(query)
+            + query
+        )
+        headers = [header for header in headers if header[0].lower() != "link"]
+        headers.append(("Link", ", ".join([*links, f'<{url}>; rel="canonical"'])))
+    return tuple(headers)
+
+
+def made_private(headers: Headers) -> tuple[tuple[str, str], ...]:
+    """So that no cache further out shares what this one keeps apart."""
+    rest = [
+        found[0]
+        for found in _DIRECTIVE.finditer(",".join(values(headers, "cache-control")))
+        if found[1].lower() not in ("public", "s-maxage")
+    ]
+    others = [header for header in headers if header[0].lower() != "cache-control"]
+    return (*others, ("Cache-Control", ", ".join(["private", *rest])))
+
+
+def is_unchanged(headers: Headers, visit: Visit) -> bool:
+    """Whether the client holds this very page."""
+    if (held := visit.header("if-none-match")) is not None:
+        own = _ENTITY_TAG.findall(",".join(values(headers, "etag")))
+        return any(tag == "*" or tag in own for tag in _ENTITY_TAG.findall(held))
+    since = _moment(visit.header("if-modified-since") or "")
+    modified = _moment("".join(values(headers, "last-modified")))
+    return bool(since and modified and modified <= since)
+
+
+def for_304(headers: Headers) -> Headers:
+    return [header for header in headers if header[0].lower() in _WITH_304 or is_for_one_request(header[0])]
+
+
+def _moment(date: str) -> float | None:
+    try:
+        return parsedate_to_datetime(date).timestamp()
+    except (ValueError, OverflowError):
+        return None

@@ -1,0 +1,225 @@
+"""The policy behind `cached_view`:
+
+request -> key -> the read flow, with the view as its loader -> a check of the page's facts -> response
+
+A page whose facts aren't the request's still says where to look: under a key that includes those facts.
+"""
+
+import random
+import time
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from functools import partial
+from math import ceil
+from operator import attrgetter, is_not
+from typing import Any
+
+from cachelayer.backend import EVERYTHING, run
+from cachelayer.core.aging import AgingCall
+from cachelayer.core.calls import Call, Source
+from cachelayer.core.invalidation import invalidate
+from cachelayer.core.keys import digest, freeze
+from cachelayer.core.loading import load_apart
+from cachelayer.core.names import call_name, function_name
+from cachelayer.core.reading import deliver, read
+from cachelayer.core.runtime import Runtime
+from cachelayer.core.stats import sum_up
+from cachelayer.errors import LoadTimeout, Overloaded
+from cachelayer.strategies.identity import fingerprint_of, identify
+from cachelayer.strategies.shielding import Shield
+from cachelayer.web import pages
+from cachelayer.web.advice import Advice
+from cachelayer.web.arguments import Arguments
+from cachelayer.web.options import Setup
+from cachelayer.web.pages import Page
+from cachelayer.web.render import Render, ServerError, has_facts, is_shared
+from cachelayer.web.rules import BODY, CREDENTIAL, VALIDATOR, canonical_query
+from cachelayer.web.visit import Visit
+
+_LOCAL_SHARE = 0.5
+_PASS_SECONDS, _MAX_PASSES = 5.0, 1000
+_HIT, _STALE = "cachelayer; hit", "cachelayer; hit; detail=stale"
+_MISS, _COLLAPSED = "cachelayer; fwd=miss", "cachelayer; fwd=miss; collapsed"
+_FALLBACK: Any = object()
+_random = random.SystemRandom()
+
+
+class View:
+    def __init__(self, setup: Setup, view: Callable[..., Any], name: str, is_bound: bool = False) -> None:
+        options, self._setup, self.engine, self.rules = setup.options, setup, setup.engine, setup.rules
+        # The URL is in the key, so unlike functions, two views of one name can't get each other's results.
+        identity = identify(view, name if options.name is None else options.name)
+        self._arguments = Arguments(setup, view, identity.name, is_bound)
+        self._advice = Advice(identity.name)
+        policy = options.policy_for(identity.name, borrows=True)
+        self._policy = policy = replace(
+            policy, ttl=attrgetter("ttl"), when=partial(is_not, None), catch=(*policy.catch, ServerError)
+        )
+        ages = bool(policy.refresh_ahead or policy.grace)
+        self._call_type = AgingCall if ages else Call
+        self._shield = Shield(self.engine, policy, options.cover) if ages or options.fallback else None
+        functions = map(fingerprint_of, (options.key, options.tags, options.policy.when))
+        meaning = options.version, setup.rules.meaning, ages, *functions
+        self._name = function_name(identity.name)
+        self._variant = digest((*identity.fingerprint, freeze(meaning), "view"), 6)
+        source = Source(identity.name, copy=False, compresses=True, local_share=_LOCAL_SHARE)
+        self._source, _ = self.engine.register(source, self._variant, identity)
+        self._passes: dict[bytes, float] = {}
+        """The keys that lately gave no page, and for which it is therefore no use to wait."""
+
+    def extras(self, is_async: bool) -> dict[str, Callable[..., Any]]:
+        """What the decorated view gains."""
+        engine = self.engine
+
+        async def awaited(*, wait: bool = False) -> bool:
+            return await invalidate(engine, engine.asyncio, [self._name], wait)
+
+        def blocking(*, wait: bool = False) -> bool:
+            return run(invalidate(engine, engine.blocking, [self._name], wait))
+
+        return {"invalidate_all": awaited if is_async else blocking, "stats": partial(sum_up, [self._source])}
+
+    async def serve(
+        self, runtime: Runtime, visit: Visit, view: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        rules = self.rules
+        headers, roles = rules.sift(visit.headers)
+        if visit.method not in ("GET", "HEAD") or roles & BODY:
+            result = await visit.call(partial(view, *args, **kwargs))
+            return self._bypass(visit, result, "body" if visit.method in ("GET", "HEAD") else "method", 0)
+        query = visit.query and canonical_query(
+            visit.query, rules.named_query or visit.declared_query or rules.any_query
+        )
+        if (identity := visit.identity) is not None:
+            roles |= CREDENTIAL
+        given = self._arguments.named(args, kwargs)
+        base = (
+            visit.place,
+            query,
+            headers,
+            None if rules.public else identity,
+            self._arguments.key(visit, given),
+        )
+        key: Hashable = base
+        facts: tuple[str, ...] = ()
+        while True:
+            if entry := self.engine.local.hit(self._source, key):
+                page, status = entry.value, _HIT
+            else:
+                began, render = time.time(), Render(self._setup, visit, partial(view, *args, **kwargs), query)
+                try:
+                    page = await self._obtain(runtime, visit, key, given, render)
+                except (Overloaded, LoadTimeout) as refusal:
+                    return self._refuse(visit, refusal)
+                if page is _FALLBACK:
+                    return await self._fall_back(visit, given)
+                if page is None:
+                    return self._answer_alone(visit, render, roles)
+                if render.has_run and not render.has_failed:
+                    others = {
+                        name: visit.portray(name, value) for name, value in render.read.items() if facts
+                    }
+                    self._advice.note_render((visit.place, query), headers, others)
+                    return self._answer(visit, page, _MISS, roles, render)
+                status = _COLLAPSED if page.born > began else _HIT
+            if (
+                not page.facts
+                or set(page.facts) <= set(facts)
+                or await has_facts(visit, page.facts, page.facts_digest)
+            ):
+                return self._answer(visit, page, status, roles, None)
+            facts = tuple(sorted({*facts, *page.facts}))
+            key = base, facts, await visit.digest_of({name: visit.fact(name) for name in facts})
+
+    async def _obtain(
+        self, runtime: Runtime, visit: Visit, key: Hashable, given: Mapping[str, Any], render: Render
+    ) -> Page | None:
+        """Return None if this request has rendered a response that is its alone."""
+        name = call_name(self._name, key)
+        names = name, EVERYTHING, self._name, *self._arguments.tags(visit, given)
+        call = self._call_type(name, self._variant, names, self._setup.options.shards, self._source, key)
+        page, now = None, self.engine.clock()
+        try:
+            if now >= self._passes.get(name, now):
+                page = await self._read(runtime, call, render)
+                if page is None and render.has_run:
+                    if len(self._passes) >= _MAX_PASSES:
+                        self._passes.clear()
+                    self._passes[name] = self.engine.clock() + _PASS_SECONDS
+        except Exception as error:
+            if not isinstance(error, ServerError) and (render.has_run or await is_shared(error, visit)):
+                raise
+        if render.has_run and not render.has_failed and render.reason:
+            return None
+        return page if page or render.has_run else await self._render_apart(runtime, call, render)
+
+    async def _read(self, runtime: Runtime, call: Call, render: Render) -> Any:
+        if self._shield is None:
+            return await read(self.engine, runtime, call, self._policy, render.loader(runtime))
+        loader, fallback = render.loader(runtime), self._setup.options.fallback and (lambda: _FALLBACK)
+        return await self._shield.read(runtime, call, loader, lambda: loader, fallback)
+
+    async def _render_apart(self, runtime: Runtime, call: Call, render: Render) -> Any:
+        try:
+            outcome, _, _ = await load_apart(
+                self.engine, runtime, call, self._policy, render.loader(runtime), False
+            )
+            page = deliver(runtime, outcome)
+        except Exception as error:
+            if self._setup.options.fallback and self._shield and self._shield.covers(error):
+                return _FALLBACK
+            if isinstance(error, ServerError):
+                return None
+            raise
+        if page:
+            self._passes.pop(call.key, None)
+        return page
+
+    def _answer(self, visit: Visit, page: Page, status: str, roles: int, own: Render | None) -> Any:
+        age = max(0, time.time() - page.born)
+        headers: Any = [
+            *(page.private_headers if roles & CREDENTIAL else page.headers),
+            ("Age", str(int(age))),
+            ("Cache-Status", _STALE if age > page.ttl and not own else status),
+        ]
+        response = own and own.response
+        if own:
+            headers += [
+                header for header in own.passed_on if header[0].lower() not in ("age", "cache-status")
+            ]
+        if roles & VALIDATOR and page.status == 200 and pages.is_unchanged(headers, visit):
+            return visit.build(304, pages.for_304(headers), b"", page.extras, response)
+        return visit.build(page.status, headers, page.body, page.extras, response)
+
+    def _answer_alone(self, visit: Visit, render: Render, roles: int) -> Any:
+        if render.raised:
+            self._source.bypassed[render.reason] += 1
+            raise render.raised
+        return self._bypass(visit, render.response, render.reason, roles)
+
+    def _bypass(self, visit: Visit, result: Any, reason: str, roles: int) -> Any:
+        if reason not in self._source.bypassed:
+            self._advice.note_first(reason)
+        self._source.bypassed[reason] += 1
+        why = "fwd=method" if reason == "method" else f"fwd=bypass; detail={reason}"
+        private = [("Cache-Control", "private")] if roles & CREDENTIAL else []
+        return visit.mark(result, [("Cache-Status", f"cachelayer; {why}"), *private])
+
+    async def _fall_back(self, visit: Visit, given: Mapping[str, Any]) -> Any:
+        result = await visit.call(partial(self._arguments.fallback, visit, given))
+        self._source.bypassed["fallback"] += 1
+        return visit.mark(
+            result, [("Cache-Status", "cachelayer; detail=fallback"), ("Cache-Control", "no-store")]
+        )
+
+    def _refuse(self, visit: Visit, refusal: Exception) -> Any:
+        """Clients that were refused together mustn't all return together."""
+        self._source.bypassed["overloaded"] += 1
+        soonest = ceil(getattr(refusal, "retry_after", 1)) or 1
+        headers = [
+            ("Content-Type", "text/plain; charset=utf-8"),
+            ("Retry-After", str(_random.randint(soonest, soonest + max(4, soonest // 2)))),
+            ("Cache-Control", "no-store"),
+            ("Cache-Status", "cachelayer; detail=overloaded"),
+        ]
+        return visit.build(503, headers, b"This page is busy. Please try again in a moment.\n", (), None)

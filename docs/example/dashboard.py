@@ -1,0 +1,94 @@
+"""A dashboard of public spending, with heavy pages. In this directory:
+
+CACHELAYER_URL=redis://127.0.0.1:6379/0 gunicorn --workers 2 --threads 8 --preload dashboard:app
+"""
+
+import os
+import random
+import sqlite3
+import tempfile
+from contextlib import closing
+
+from flask import Flask, abort, redirect, render_template, request, url_for
+
+from cachelayer import Cache
+from cachelayer.web import robots_txt
+from cachelayer.web.flask import cached_view
+
+DATABASE = os.environ.get("DASHBOARD_DATABASE", os.path.join(tempfile.gettempdir(), "dashboard.sqlite3"))
+TABS = ("vendor", "category", "year")
+YEARS = range(2015, 2025)
+PAGE_SIZE = 25
+
+app = Flask(__name__)
+cache = Cache(namespace="dashboard")
+
+
+def query(sql, *parameters):
+    with closing(sqlite3.connect(DATABASE)) as db, db:
+        return db.execute(sql, parameters).fetchall()
+
+
+@cache.cached(ttl="1h", tags=["agency:{agency_id}"])
+def agency_name(agency_id: int) -> str | None:
+    rows = query("SELECT name FROM agency WHERE id = ?", agency_id)
+    return rows[0][0] if rows else None
+
+
+@app.get("/")
+@cached_view(cache, ttl="10m", query=[])
+def home():
+    # The page takes on the tag of each name that it asks for.
+    totals = query("SELECT agency_id, sum(amount) FROM payment GROUP BY agency_id")
+    return render_template("home.html", agencies=[(id_, agency_name(id_), total) for id_, total in totals])
+
+
+@app.get("/agency/<int:agency_id>")
+@cached_view(cache, ttl="10m", tags=["agency:{agency_id}"], query=["tab", "year", "page"], max_concurrent=4)
+def agency(agency_id):
+    tab, year = request.args.get("tab", TABS[0]), request.args.get("year", type=int)
+    page, name = request.args.get("page", 1, type=int), agency_name(agency_id)
+    if name is None or tab not in TABS or not 1 <= page <= 1000 or year not in (None, *YEARS):
+        abort(404)
+    rows = query(
+        f"SELECT {tab}, count(*), sum(amount) FROM payment WHERE agency_id = ? AND year = coalesce(?, year)"
+        " GROUP BY 1 ORDER BY 3 DESC LIMIT ? OFFSET ?",
+        *(agency_id, year, PAGE_SIZE + 1, (page - 1) * PAGE_SIZE),
+    )
+    shown = {"name": name, "rows": rows[:PAGE_SIZE], "has_more": len(rows) > PAGE_SIZE}
+    return render_template("agency.html", **shown, tab=tab, year=year, page=page, tabs=TABS, years=YEARS)
+
+
+@app.route("/agency/<int:agency_id>/edit", methods=["GET", "POST"])
+def edit(agency_id):
+    """A real site would ask for a login and a CSRF token here."""
+    if request.method != "POST":
+        return render_template("edit.html", name=agency_name(agency_id) or abort(404))
+    query("UPDATE agency SET name = ? WHERE id = ?", request.form["name"], agency_id)
+    cache.invalidate_tags(f"agency:{agency_id}", wait=True)
+    return redirect(url_for("agency", agency_id=agency_id), 303)
+
+
+@app.get("/robots.txt")
+def robots():
+    return robots_txt(allow_query=["page"], disallow=["/agency/*/edit"]), {"Content-Type": "text/plain"}
+
+
+def invent_data():
+    chance = random.Random(0)
+    with closing(sqlite3.connect(DATABASE, timeout=30)) as db, db:
+        db.execute("BEGIN IMMEDIATE")  # Workers start together.
+        if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
+            db.execute("CREATE TABLE agency (id INTEGER PRIMARY KEY, name)")
+            db.execute("CREATE TABLE payment (agency_id, vendor, category, year, amount)")
+            db.executemany("INSERT INTO agency VALUES (?, ?)", [(n, f"Agency {n}") for n in range(1, 21)])
+            db.executemany(
+                "INSERT INTO payment VALUES (?, 'Vendor ' || ?, 'Category ' || ?, ?, ?)",
+                [
+                    (n % 20 + 1, chance.randrange(400), chance.randrange(30), chance.choice(YEARS), n % 9973)
+                    for n in range(200_000)
+                ],
+            )
+
+
+invent_data()

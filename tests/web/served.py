@@ -1,0 +1,21 @@
+"""The sites that real servers run."""
+
+import os
+
+from cachelayer import Cache
+from tests.web import django_project
+from tests.web.sites import FRAMEWORKS
+from tests.web.test_privacy import IDENTITIES
+
+
+def app():
+    if os.environ["FRAMEWORK"].startswith(("django", "drf")):
+        django_project.configure(":memory:")
+    site, cache = FRAMEWORKS[os.environ["FRAMEWORK"]](), Cache()
+    cache.get("so that a preloaded cache has been used before the fork")
+    bodies = {f"page{number}": read for number, (_, read) in enumerate(IDENTITIES.values())}
+    bodies["login"] = lambda seen: seen.session().update({"name": seen.query("name")[0]})
+    bodies["session"] = lambda seen: seen.session()["name"]
+    for name, body in bodies.items():
+        site.add(name, body, site.cached_view(cache, 600, name=name))
+    return site.app

@@ -1,0 +1,149 @@
+from dataclasses import dataclass
+from typing import Annotated
+
+import pytest
+from fastapi import APIRouter, BackgroundTasks, Depends, FastAPI, Header, Query, Request, Response
+from fastapi.responses import FileResponse, PlainTextResponse
+from pydantic import BaseModel
+from starlette.applications import Starlette
+from starlette.endpoints import HTTPEndpoint
+from starlette.routing import Route
+
+from cachelayer import UncacheableArgument
+from cachelayer.web.fastapi import cached_view
+
+
+class Shown(BaseModel):
+    name: str
+    note: str | None = None
+
+
+class Filters(BaseModel):
+    year: int = 0
+
+
+@pytest.fixture
+def app():
+    return FastAPI()
+
+
+@pytest.fixture
+def get(app, browse):
+    return browse(app, is_asgi=True)
+
+
+def test_the_response_model_filters_what_is_stored_and_the_schema_is_unchanged(app, get, cache):
+    def user(number: int, tab: str = "a") -> Shown:
+        return {"name": "ann", "password": "hunter2"}
+
+    plain = FastAPI()
+    plain.get("/user/{number}", status_code=203, response_model_exclude_none=True)(user)
+    app.get("/user/{number}", status_code=203, response_model_exclude_none=True)(cached_view(cache, 60)(user))
+    assert [(page.status_code, page.text) for page in (get("/user/1"), get("/user/1"))] == [
+        (203, '{"name":"ann"}')
+    ] * 2
+    assert b"hunter2" not in b"".join(entry.value.body for entry in cache._engine.local.segments.all())
+    assert app.openapi() == plain.openapi()
+
+
+def test_dependencies_run_for_every_request_and_their_values_are_in_the_key(app, get, cache):
+    @dataclass
+    class User:
+        name: str
+
+    names, counter = iter("abab"), iter(range(9))
+
+    def user(response: Response):
+        response.headers["X-Count"] = str(next(counter))
+        return User(next(names))
+
+    @app.get("/me")
+    @cached_view(cache, 60, ignore=["db"], tags=["user:{who.name}"], public=True)
+    async def me(who: Annotated[User, Depends(user)], response: Response, db=Depends(lambda: object())):  # noqa: B008
+        response.headers["X-Made-For"], response.status_code = who.name, 201
+        return who.name
+
+    pages = [get("/me") for _ in range(4)]
+    assert [(p.json(), p.headers["x-made-for"], p.headers["x-count"], p.status_code) for p in pages] == [
+        (name, name, str(count), 201) for count, name in enumerate("abab")
+    ]
+    assert me.stats().loads == 2
+
+
+async def test_an_argument_that_cannot_be_keyed_names_its_cure(cache):
+    @cached_view(cache, 60)
+    async def page(request: Request, db):
+        return Response()
+
+    request = Request({"type": "http", "method": "GET", "headers": [], "path": "/", "query_string": b""})
+    with pytest.raises(UncacheableArgument, match=r"ignore=\['db'\]"):
+        await page(request, db=object())
+
+
+def test_declared_parameters_are_the_ones_that_matter(app, get, cache):
+    def paging(size: Annotated[int, Query(alias="page-size")] = 10):
+        return None
+
+    router = APIRouter()
+
+    @router.get("/rows")
+    @cached_view(cache, 60)
+    def rows(filters: Annotated[Filters, Query()], user_agent: Annotated[str, Header()] = ""):
+        return f"{filters.year} {user_agent}"
+
+    app.include_router(
+        router, prefix="/v1", dependencies=[Depends(paging)], default_response_class=PlainTextResponse
+    )
+    pages = [get(f"/v1/rows?junk={n}&year=7&page-size=5", {"User-Agent": "ab"[n % 2]}) for n in range(4)]
+    assert ([page.text for page in pages], rows.stats().loads) == (["7 a", "7 b"] * 2, 2)
+    assert pages[3].headers["link"] == '</v1/rows?page-size=5&year=7>; rel="canonical"'
+
+
+def test_a_cookie_on_the_injected_response_is_never_stored(app, get, cache):
+    @app.get("/")
+    @cached_view(cache, 60, public=True)
+    def page(response: Response):
+        response.set_cookie("id", str(page.stats().loads))
+
+    assert [get("/").headers["set-cookie"][:4] for _ in range(2)] == ["id=1", "id=2"]
+
+
+def test_background_tasks_are_neither_lost_nor_replayed(app, get, cache):
+    done = []
+
+    def audit(tasks: BackgroundTasks):
+        tasks.add_task(done.append, "dependency")
+
+    @app.get("/", dependencies=[Depends(audit)])
+    @cached_view(cache, 60)
+    async def page(tasks: BackgroundTasks):
+        tasks.add_task(done.append, "view")
+
+    assert [get("/").status_code for _ in range(2)] == [200, 200]
+    assert done == ["dependency", "view", "dependency"]
+
+
+def test_a_file_passes_through_with_its_ranges(app, get, cache):
+    app.get("/")(cached_view(cache, 60, public=True)(lambda: FileResponse(__file__)))
+    assert get("/").headers["cache-status"].endswith("stream")
+    assert get("/", {"Range": "bytes=0-3"}).text == "from"
+
+
+def test_a_fallback_is_serialized_and_not_kept(app, get, cache):
+    @app.get("/{number}")
+    @cached_view(cache, 60, fallback=lambda number: {"name": str(number), "password": "x"})
+    async def page(number: int) -> Shown:
+        raise OSError
+
+    response = get("/7")
+    assert (response.json(), response.headers["cache-control"]) == ({"name": "7", "note": None}, "no-store")
+
+
+def test_an_endpoint_class(cache, browse):
+    @cached_view(cache, 60, tags=["page:{number}"])
+    class Page(HTTPEndpoint):
+        def get(self, request):
+            return PlainTextResponse(request.path_params["number"])
+
+    get = browse(Starlette(routes=[Route("/{number}", Page)]), is_asgi=True)
+    assert ([get(f"/{number}").text for number in "121"], Page.get.stats().loads) == (list("121"), 2)

@@ -1,0 +1,138 @@
+import functools
+import sqlite3
+
+import flask_login
+import pytest
+from flask import Flask, after_this_request, flash, g, render_template_string, request, send_file
+from flask.views import MethodView
+
+from cachelayer.web.flask import cached_view
+from tests.web.test_privacy import cookies_of
+
+
+@pytest.fixture
+def app():
+    app = Flask(__name__)
+    app.secret_key = "a secret for the tests"
+    return app
+
+
+@pytest.fixture
+def get(app, browse):
+    return browse(app)
+
+
+def test_class_based_views(app, get, cache):
+    class ByMethod(MethodView):
+        @cached_view(cache, 60, tags=["n:{number}"])
+        def get(self, number):
+            return {"number": number}
+
+    class ByList(MethodView):
+        decorators = (cached_view(cache, 60),)
+
+        async def get(self, number):
+            return [number], 203
+
+    app.add_url_rule("/method/<int:number>", view_func=ByMethod.as_view("method"))
+    app.add_url_rule("/list/<int:number>", view_func=ByList.as_view("list"))
+    pages = [get(path).json() for path in ["/method/1", "/method/2", "/list/1"] * 2]
+    assert (pages, cache.stats().loads) == ([{"number": 1}, {"number": 2}, [1]] * 2, 3)
+
+
+def test_what_a_guard_passes_in_is_in_the_key(app, get, cache):
+    def guard(view):
+        return functools.wraps(view)(lambda name: view(request.remote_addr, name=request.user_agent.string))
+
+    @app.get("/<name>")
+    @guard
+    @cached_view(cache, 60, public=True)
+    def page(address, name):
+        return address + name
+
+    visitors = [("10.0.0.1", "a"), ("10.0.0.2", "a"), ("10.0.0.1", "b")]
+    assert [get("/me", {"User-Agent": n}, address=a).text for a, n in visitors] == list(
+        map("".join, visitors)
+    )
+
+
+def test_flask_login_users_get_their_own_pages_and_anonymous_visitors_share(app, get, cache):
+    class User(flask_login.UserMixin):
+        def __init__(self, name):
+            self.id = name
+
+    flask_login.LoginManager(app).user_loader(User)
+    app.get("/login/<name>", endpoint="login")(lambda name: str(flask_login.login_user(User(name))))
+
+    @app.get("/")
+    @cached_view(cache, 60, public=True)
+    def page():
+        return render_template_string("{{ current_user.id }}")
+
+    users = [cookies_of(get(f"/login/{name}")) for name in ("ann", "bo")]
+    assert [get("/", headers).text for headers in users * 2] == ["ann", "bo"] * 2
+    assert [get("/", address=f"10.0.0.{n}").text for n in range(3)] == [""] * 3
+    assert page.stats().loads == 3
+
+
+def test_a_flashed_message_is_shown_once_to_its_owner(app, get, cache):
+    app.get("/save", endpoint="save")(lambda: flash("saved") or "")
+    app.get("/")(
+        cached_view(cache, 60, public=True)(lambda: render_template_string("{{ get_flashed_messages() }}"))
+    )
+    assert get("/").text == "[]"
+    shown = get("/", cookies_of(get("/save")))
+    assert ("saved" in shown.text, "set-cookie" in shown.headers, get("/").text) == (True, True, "[]")
+
+
+@pytest.mark.parametrize(
+    ("reason", "act"),
+    [
+        ("after-this-request", lambda: after_this_request(lambda response: response)),
+        ("csrf-token", lambda: g.setdefault("csrf_token", "x")),
+    ],
+)
+def test_signs_of_what_is_added_after_the_view(app, get, cache, reason, act):
+    app.get("/")(cached_view(cache, 60, public=True)(lambda: act() and "page"))
+    assert {get("/").headers["cache-status"] for _ in range(2)} == {
+        f"cachelayer; fwd=bypass; detail={reason}"
+    }
+
+
+def test_state_from_before_the_view(app, get, cache):
+    class Opaque:
+        def __init__(self):
+            self.address = lambda address=request.remote_addr: address
+
+    @app.before_request
+    def before():
+        g.db, g.geo, request.nonce = (
+            sqlite3.connect(":memory:"),
+            Opaque(),
+            request.headers.get("X-Request-ID"),
+        )
+
+    @app.after_request
+    def after(response):
+        g.db.close()
+        response.headers["X-After"] = f"{g.get('note')} {request.args.get('utm_source')} {request.method}"
+        return response
+
+    bodies = {
+        "db": lambda: g.db and g.setdefault("note", "x"),
+        "geo": lambda: g.geo.address(),
+        "nonce": lambda: request.nonce,
+    }
+    for name, body in bodies.items():
+        app.get(f"/{name}", endpoint=name)(cached_view(cache, 60, name=name)(body))
+    for name, expected in (("db", "xx"), ("geo", "12"), ("nonce", "12")):
+        pages = [get(f"/{name}?utm_source=a", {"X-Request-ID": n}, address=n) for n in "12"]
+        assert [page.text for page in pages] == list(expected)
+    assert cache.stats().loads == 5
+    assert get("/db?a=1&utm_source=b", method="HEAD").headers["x-after"] == "x b HEAD"
+
+
+def test_a_file_passes_through_with_its_ranges_and_validators(app, get, cache):
+    app.get("/")(cached_view(cache, 60, public=True)(lambda: send_file(__file__)))
+    assert get("/", {"If-None-Match": get("/").headers["etag"]}).status_code == 304
+    assert get("/", {"Range": "bytes=0-5"}).text == "import"

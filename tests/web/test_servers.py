@@ -1,0 +1,88 @@
+"""Under real gunicorn and uvicorn with two workers, and through real nginx."""
+
+import random
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.web_servers import fetch, gunicorn, nginx, open_in_chromium, uvicorn
+from tests.web.test_privacy import IDENTITIES
+
+SERVERS = {
+    "fastapi": lambda: uvicorn("tests.web.served:app"),
+    "django-async": lambda: uvicorn("tests.web.served:app"),
+    "flask": lambda: gunicorn("tests.web.served:app()", "--threads", 4),
+    "django": lambda: gunicorn("tests.web.served:app()", "--preload"),
+}
+FORM = {"Content-Type": "application/x-www-form-urlencoded"}
+
+
+def concurrently(function, items):
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(function, items))
+
+
+@pytest.mark.parametrize("framework", SERVERS)
+def test_a_hundred_users_of_each_kind_get_no_wrong_page(framework, shared_redis, namespace, monkeypatch):
+    monkeypatch.setenv("FRAMEWORK", framework)
+    monkeypatch.setenv("CACHELAYER_URL", f"{shared_redis.url}?namespace={namespace}&timeout=5")
+    users = [f"127.0.0.{number}" for number in range(2, 102)]
+    with SERVERS[framework]() as server:
+        logins = concurrently(lambda who: fetch(server, f"/login/1?name={who}").headers["set-cookie"], users)
+        sessions = {
+            who: {"headers": {"Cookie": c.split(";")[0]}} for who, c in zip(users, logins, strict=True)
+        }
+        visits = [("/session/1", sessions[who], who) for who in users]
+        visits += [
+            (f"/page{n}/1", send(who), who)
+            for n, (send, _) in enumerate(IDENTITIES.values())
+            for who in users
+        ]
+        random.Random(0).shuffle(visits)
+        for is_hit in (False, True):
+            pages = concurrently(lambda visit: fetch(server, visit[0], **visit[1]), visits)
+            assert [page.text for page in pages] == [who for _, _, who in visits]
+            assert {page.headers["cache-status"] == "cachelayer; hit" for page in pages} == {is_hit}
+
+
+def test_a_crawl_renders_each_page_once_and_an_edit_shows_at_once(dashboard, server):
+    def variant(number):
+        parts = ["tab=category", f"utm_source=s{number}", f"sessionid={number}", "year=2020"]
+        random.Random(number).shuffle(parts)
+        headers = {"User-Agent": f"bot {number}", "X-Forwarded-For": f"10.0.{number // 256}.{number % 256}"}
+        return fetch(dashboard, f"/agency/{number % 20 + 1}?{'&'.join(parts)}", headers)
+
+    pages = concurrently(variant, range(200))
+    keys = server.client.dbsize()
+    pages += concurrently(variant, range(200, 5000))
+    assert Counter(page.headers["cache-status"] for page in pages)["cachelayer; fwd=miss"] == 20
+    assert (len({(page.status, page.headers["etag"]) for page in pages}), server.client.dbsize()) == (
+        20,
+        keys,
+    )
+
+    for name in ("Harbour", "Roads"):
+        assert fetch(dashboard, "/agency/1/edit", FORM, body=f"name={name}").status == 303
+        pages = concurrently(lambda n: variant(20 * n) if n % 2 else fetch(dashboard, "/"), range(40))
+        assert all(name in page.text for page in pages)
+    assert "Disallow: /*?" in fetch(dashboard, "/robots.txt").text
+
+
+def test_chromium_gets_hits_through_nginx(dashboard, tmp_path):
+    script = "document.cookie = `_ga=GA1.1.${Math.random()}; path=/`; location = `/agency/3?gclid=${Math.random()}`"
+    site = f"""
+        location = /advert {{ default_type text/html; return 200 '<script>{script.replace("$", "${d}")}</script>'; }}
+        location / {{
+            proxy_pass {dashboard.url};
+            proxy_set_header Host $http_host;
+            proxy_set_header X-Real-IP $remote_addr;
+            proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;
+            proxy_set_header X-Forwarded-Proto $scheme;
+            proxy_set_header X-Request-ID $request_id;
+        }}"""
+    with nginx(tmp_path, site, http='geo $d { default "$"; }') as proxy:
+        for number, path in enumerate(["/agency/3", "/advert"]):
+            assert "<h1>Agency 3</h1>" in open_in_chromium(proxy.url + path, tmp_path / f"profile{number}")
+    visits = [line for line in (tmp_path / "access.log").read_text().splitlines() if "/agency/3" in line]
+    assert [line.partition(" ")[2] for line in visits] == ["200 cachelayer; fwd=miss", "200 cachelayer; hit"]
