@@ -21,7 +21,8 @@ def dogpile_region(port):
 
 
 def main(server):
-    django.conf.settings.configure()
+    if not django.conf.settings.configured:
+        django.conf.settings.configure()
     region = dogpile_region(server.port)
     aio = aiocache.RedisCache(port=server.port, serializer=PickleSerializer(), timeout=None)
     cashews_cache = cashews.Cache()

@@ -70,9 +70,9 @@ def test_a_crawl_renders_each_page_once_and_an_edit_shows_at_once(dashboard, ser
 
 
 def test_chromium_gets_hits_through_nginx(dashboard, tmp_path):
-    script = "document.cookie = `_ga=GA1.1.${Math.random()}; path=/`; location = `/agency/3?gclid=${Math.random()}`"
+    script = 'document.cookie = "_ga=GA1.1." + Date.now(); location = "/agency/3?gclid=" + Date.now()'
     site = f"""
-        location = /advert {{ default_type text/html; return 200 '<script>{script.replace("$", "${d}")}</script>'; }}
+        location = /advert {{ default_type text/html; return 200 '<script>{script}</script>'; }}
         location / {{
             proxy_pass {dashboard.url};
             proxy_set_header Host $http_host;
@@ -81,7 +81,7 @@ def test_chromium_gets_hits_through_nginx(dashboard, tmp_path):
             proxy_set_header X-Forwarded-Proto $scheme;
             proxy_set_header X-Request-ID $request_id;
         }}"""
-    with nginx(tmp_path, site, http='geo $d { default "$"; }') as proxy:
+    with nginx(tmp_path, site) as proxy:
         for number, path in enumerate(["/agency/3", "/advert"]):
             assert "<h1>Agency 3</h1>" in open_in_chromium(proxy.url + path, tmp_path / f"profile{number}")
     visits = [line for line in (tmp_path / "access.log").read_text().splitlines() if "/agency/3" in line]
