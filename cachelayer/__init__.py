@@ -1,52 +1,19 @@
 """A two-tier cache: one load per key across all processes, and invalidation that wins every race."""
 
-from cachelayer.cache import AsyncCache, Cache
-from cachelayer.core.breaker import CircuitBreaker
-from cachelayer.core.codec import register_type
-from cachelayer.core.loads import add_tags
-from cachelayer.core.stats import Stats
-from cachelayer.errors import (
-    BackendUnavailable,
-    CacheError,
-    CircuitOpen,
-    ConfigError,
-    FlushTimeout,
-    LoadTimeout,
-    Overloaded,
-    UncacheableArgument,
-    UncacheableValue,
-)
-from cachelayer.strategies.cached import Explanation
-from cachelayer.strategies.counter import Counter
-from cachelayer.strategies.shielding import Schedule
-from cachelayer.strategies.typed import Cached, CachedBatch
-from cachelayer.strategies.writing.behind import WriteBehind
-from cachelayer.strategies.writing.queue import Backlog, DeadLetter
-from cachelayer.strategies.writing.through import WriteThrough
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "AsyncCache",
-    "BackendUnavailable",
-    "Backlog",
-    "Cache",
-    "CacheError",
-    "Cached",
-    "CachedBatch",
-    "CircuitBreaker",
-    "CircuitOpen",
-    "ConfigError",
-    "Counter",
-    "DeadLetter",
-    "Explanation",
-    "FlushTimeout",
-    "LoadTimeout",
-    "Overloaded",
-    "Schedule",
-    "Stats",
-    "UncacheableArgument",
-    "UncacheableValue",
-    "WriteBehind",
-    "WriteThrough",
-    "add_tags",
-    "register_type",
-]
+if TYPE_CHECKING:
+    from cachelayer._public import *  # noqa: F403
+else:
+    # They are loaded at first use, so that the command line starts quickly.
+    def __getattr__(name):
+        if name == "__all__" or not name.startswith("_"):
+            public = import_module("cachelayer._public")
+            globals().update({each: getattr(public, each) for each in ("__all__", *public.__all__)})
+        if name not in globals():
+            raise AttributeError(f"module 'cachelayer' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__():
+        return __getattr__("__all__")

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, Never, Self, TypeVar, Unpack
+from typing import Any, ClassVar, Never, Self, TypeVar, Unpack
 
 from cachelayer.backend import EVERYTHING, run
 from cachelayer.config import Options, read_config, resolve
@@ -35,21 +35,23 @@ class Cache:
 
     The URL defaults to $CACHELAYER_URL, and then to memory://. The options are `namespace` ("default"),
     `local_entries` (100,000), `local_bytes` ("64MiB"), `timeout` (0.5), `max_staleness` (1),
-    `outage_ttl`, `jitter` (0.1), `max_concurrent`, `max_queued` (100), `bus` and `pickle_secret`.
+    `outage_ttl`, `jitter` (0.1), `max_concurrent`, `max_queued` (100), `bus`, `pickle_secret` and `enabled`.
 
     Every method that invalidates returns whether the server took the invalidation. With `wait=True` it
     returns once no process can serve the old values, or raises `BackendUnavailable`.
     """
 
+    _default_clock: ClassVar[list[Callable[[], float]]] = [time.monotonic]
+
     def __init__(
         self,
         url: str | None = None,
         *,
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] | None = None,
         **options: Unpack[Options],
     ) -> None:
         global _warned_of_memory
-        self._engine = Engine(resolve(url, options), clock)
+        self._engine = Engine(resolve(url, options), clock or Cache._default_clock[0])
         self.aio = AsyncCache(self._engine)
         if not (self._engine.settings.url_chosen or _warned_of_memory):
             _warned_of_memory = True

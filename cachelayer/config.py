@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from cachelayer.backend import Address, Backend
+from cachelayer.backend import BOOLEANS, Address, Backend
 from cachelayer.errors import ConfigError
 from cachelayer.units import Duration, to_bytes, to_count, to_fraction, to_positive, to_seconds
 from cachelayer.urls import find_backend, parse_url
@@ -31,6 +31,7 @@ class Options(TypedDict, total=False):
     max_queued: int
     bus: str
     pickle_secret: str | bytes
+    enabled: bool | str
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Settings:
     max_concurrent: int | None = None
     max_queued: int | None = None
     bus: Address | Literal["tracking"] | None = None
+    enabled: bool = True
     pickle_secret: bytes | None = field(default=None, repr=False)
 
 
@@ -80,6 +82,12 @@ def read_server_url(url: str) -> Address:
     return address
 
 
+def _to_flag(flag: object, option: str) -> bool:
+    if (value := BOOLEANS.get(str(flag).strip().lower())) is None:
+        raise ConfigError(f"{option} must be true or false")
+    return value
+
+
 def _to_secret(secret: object, option: str) -> bytes:
     if isinstance(secret, str | bytes) and len(secret) >= 16:
         return os.fsencode(secret)
@@ -98,6 +106,7 @@ _READERS: dict[str, Callable[[object, str], Any]] = {
     "max_queued": to_count,
     "bus": _to_bus,
     "pickle_secret": _to_secret,
+    "enabled": _to_flag,
 }
 
 

@@ -2,11 +2,12 @@
 
 import os
 
-from cachelayer.backend import Backend, Context, Store, Subscription
+from cachelayer.backend import Backend, Context, Finding, Store, Subscription
 from cachelayer.backend.partitioned import PartitionedStore
 from cachelayer.backend.threaded import in_threads
 from cachelayer.backend.tls import TLS_OPTIONS
 from cachelayer.errors import ConfigError
+from cachelayer_memcached.health import examine
 from cachelayer_memcached.log import MemcachedLog
 from cachelayer_memcached.nodes import Nodes
 
@@ -14,6 +15,7 @@ from cachelayer_memcached.nodes import Nodes
 class MemcachedBackend(Backend):
     url_options = ("weights", *TLS_OPTIONS)
     takes_bus = True
+    replaces_in_one_step = False
     max_value_bytes = 32 * 2**20  # The server's own limit, 1 MiB by default, usually comes first.
 
     def __init__(self, context: Context) -> None:
@@ -35,6 +37,11 @@ class MemcachedBackend(Backend):
         log = bus.open(blocking=True) if bus else MemcachedLog(self._nodes, self.context.max_staleness)
         store = PartitionedStore(self._nodes, log, self._fences)
         return store if blocking else in_threads(store)
+
+    def examine(self) -> list[Finding]:
+        bus = self.context.bus
+        on_the_bus = [each for each in (bus.examine() if bus else ()) if each.level == "failure"]
+        return [*(finding for node in self._nodes.all for finding in examine(node)), *on_the_bus]
 
     def subscribe(self) -> Subscription | None:
         return self.context.bus.subscribe() if self.context.bus else None

@@ -52,6 +52,25 @@ class MemcachedLog(Log):
     async def heartbeat(self, process: bytes, applied: int | None, trust: float) -> Changes:
         return self._read(applied)
 
+    async def post(self, board: bytes, process: bytes, notice: bytes, ttl: float, most: int) -> None:
+        """An item for each notice, and an index of them."""
+        node, index, key = self._membership.live()[0], b"b:" + board, b"b:%b:%b" % (board, process)
+        node.call(Client.set, key, notice, expiry(ttl))
+        while True:
+            listed, version = node.call(Client.gets, index)
+            if key in (keys := (listed or b"").split()):
+                node.call(Client.touch, index, expiry(ttl))
+                return
+            standing = node.call(Client.get_many, keys[-most:]) if len(keys) >= most else keys
+            arguments = index, b" ".join([*standing, key][-most:]), *([version] if version else [])
+            if node.call(Client.cas if version else Client.add, *arguments, expiry(ttl)):
+                return
+
+    async def notices(self, board: bytes) -> list[bytes]:
+        node = self._membership.live()[0]
+        keys = (node.call(Client.get, b"b:" + board) or b"").split()
+        return list(node.call(Client.get_many, keys).values())
+
     def _read(self, after: int | None) -> Changes:
         while True:
             node = self._membership.live()[0]

@@ -8,12 +8,12 @@ from zlib import crc32
 
 from redis.exceptions import AskError, MovedError, NoScriptError, TryAgainError
 
-from cachelayer.backend import Backend, Context, Refused, Store, Subscription
+from cachelayer.backend import Backend, Context, Finding, Refused, Store, Subscription
 from cachelayer.backend.journal import Journals, JournalTerms
 from cachelayer.backend.partitioned import PartitionedStore
 from cachelayer.backend.partitions import Item, Partitions
 from cachelayer.errors import BackendUnavailable
-from cachelayer_redis import scripts
+from cachelayer_redis import health, scripts
 from cachelayer_redis.feed import Feed
 from cachelayer_redis.journal import open_journals
 from cachelayer_redis.scripts import Script
@@ -217,6 +217,7 @@ class _JournalRoute(ClusterPartitions):
 
 class ClusterBackend(Backend):
     url_options = (*RedisBackend.url_options[1:], "read_replicas")
+    replaces_in_one_step = False
     max_value_bytes = RedisBackend.max_value_bytes
 
     def __init__(self, context: Context) -> None:
@@ -244,6 +245,9 @@ class ClusterBackend(Backend):
         home = cluster.at(("", 0))
         home.name, home.prefix = cluster.name, self._topology.prefixes[LOG]
         return home
+
+    def examine(self) -> list[Finding]:
+        return health.examine(filter(None, dict.fromkeys(self._topology.owners)))
 
     def subscribe(self) -> Subscription:
         """A message that is published on one node reaches them all."""

@@ -20,6 +20,7 @@ from cachelayer.backend.journal import (
 )
 from cachelayer.errors import BackendUnavailable, ConfigError
 from cachelayer_redis import scripts
+from cachelayer_redis.health import parse_info
 from cachelayer_redis.scripts import Script
 from cachelayer_redis.server import Server, pack_command
 from cachelayer_redis.store import milliseconds
@@ -79,9 +80,7 @@ class RedisJournal(Journal):
     async def check(self) -> None:
         if self._accepts_loss:
             return
-        # INFO, because CONFIG is closed to most users.
-        text = (await self._command("INFO")).decode("latin-1")
-        info = dict(line.split(":", 1) for line in text.splitlines() if ":" in line)
+        info = parse_info(await self._command("INFO"))
         has_file, has_replica = info.get("aof_enabled") == "1", info.get("connected_slaves", "0") != "0"
         if info.get("maxmemory_policy", "").startswith("allkeys") and info.get("maxmemory") != "0":
             problem = f"may evict it under {info['maxmemory_policy']}: use noeviction or a volatile-* policy"

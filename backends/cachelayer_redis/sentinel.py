@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from cachelayer.backend import Backend, Changes, Context, Store, Subscription, Write
+from cachelayer.backend import Backend, Changes, Context, Finding, Store, Subscription, Write
 from cachelayer.backend.journal import Journals, JournalTerms
 from cachelayer.errors import BackendUnavailable, CacheError, ConfigError
+from cachelayer_redis import health
 from cachelayer_redis.blocking import Connection
 from cachelayer_redis.feed import Feed
 from cachelayer_redis.journal import open_journals
@@ -171,6 +172,9 @@ class SentinelBackend(Backend):
     def open_journals(self, terms: JournalTerms) -> Journals:
         primary = self._primary
         return open_journals(primary, terms, lambda blocking: Transports(blocking)[primary], fails_over=True)
+
+    def examine(self) -> list[Finding]:
+        return health.examine([self._primary])
 
     def subscribe(self) -> Subscription:
         return Feed(self._primary, self._seen, self.context.tracking)

@@ -1,9 +1,10 @@
 """redis://, rediss:// and unix://: one Redis."""
 
-from cachelayer.backend import Backend, Context, Store, Subscription
+from cachelayer.backend import Backend, Context, Finding, Store, Subscription
 from cachelayer.backend.journal import Journals, JournalTerms
 from cachelayer.backend.tls import TLS_OPTIONS
 from cachelayer.errors import ConfigError
+from cachelayer_redis import health
 from cachelayer_redis.feed import Feed
 from cachelayer_redis.journal import open_journals
 from cachelayer_redis.replicas import Seen
@@ -41,6 +42,9 @@ class RedisBackend(Backend):
     def open_journals(self, terms: JournalTerms) -> Journals:
         server = self._server
         return open_journals(server, terms, lambda blocking: Transports(blocking)[server], invalidates=True)
+
+    def examine(self) -> list[Finding]:
+        return health.examine([self._server])
 
     def subscribe(self) -> Subscription:
         return Feed(self._server, self._seen, self.context.tracking)

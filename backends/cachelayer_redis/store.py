@@ -187,6 +187,12 @@ class RedisStore(Store):
         self._seen.fresh_until = sent + trust
         return changes
 
+    async def post(self, board: bytes, process: bytes, notice: bytes, ttl: float, most: int) -> None:
+        await self._run(scripts.POST, board, process, notice, milliseconds(ttl), most)
+
+    async def notices(self, board: bytes) -> list[bytes]:
+        return await self._command("HVALS", b"%bb:%b" % (self._server.prefix, board))  # type: ignore[no-any-return]
+
     async def add_to_counter(self, name: bytes, shards: int, amount: int) -> None:
         await self._command("INCRBY", self._counters + name, amount)
 

@@ -1,24 +1,77 @@
-"""The `cachelayer` command."""
+"""The `cachelayer` command's arguments. It imports the rest only once there is work to do."""
 
 import argparse
+import os
 import sys
+from collections.abc import Sequence
+from typing import Any
 
-from cachelayer.errors import CacheError
+from cachelayer.errors import CacheError, ConfigError
+
+_EXIT_CODES = """exit codes: 0 done; 1 the server or a check failed, or there is no such entry;
+2 bad arguments or settings; 3 done, but nobody seems to use that namespace or function"""
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="cachelayer")
-    commands = parser.add_subparsers(dest="command", required=True)
-    about = "send a burst of callers to a heavy page, without and with the cache"
-    demo = commands.add_parser("demo", help=about, description=about)
-    demo.add_argument("--url", default="memory://", help="with a server's URL, it runs in several processes")
-    arguments = parser.parse_args()
+def _parser() -> argparse.ArgumentParser:
+    common = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
+    common.add_argument("--url", help="the cache's server (default: $CACHELAYER_URL)")
+    common.add_argument("--namespace", help="(default: $CACHELAYER_NAMESPACE, or 'default')")
+    common.add_argument("--config", metavar="FILE", help="a TOML file of settings")
+    common.add_argument("--json", action="store_true", help="print JSON")
+    parser = argparse.ArgumentParser(prog="cachelayer", parents=[common], epilog=_EXIT_CODES)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    from cachelayer.admin.demo import run_demo
+    def command(name: str, about: str) -> Any:
+        return commands.add_parser(
+            name, help=about, description=about, parents=[common], epilog=_EXIT_CODES
+        ).add_argument
 
+    add = command("invalidate", "invalidate entries, and wait until every process has")
+    add("--tag", action="append", default=[], help="each of these three can be repeated")
+    add("--key", action="append", default=[], help="a key, or an entry's name as `stats` shows it")
+    add("--function", action="append", default=[], help="a function or view, by its name or the end of it")
+    add = command("clear", "invalidate every entry of the namespace")
+    add("--yes", action="store_true", help="required, to show that you mean it")
+    add = command("stats", "add up the figures of all live processes")
+    add("--watch", nargs="?", const="2s", metavar="EVERY", help="repeat until interrupted (default: 2s)")
+    add = command("inspect", "show an entry's age, TTL, size and tags, but not its value")
+    add("key", help="a key, or an entry's name as `stats` or `explain` shows it")
+    command("doctor", "check the server and the processes")
+
+    add = command("backlog", "show unsaved writes of write-behind")
+    add("name", nargs="?", help="read this journal itself, rather than ask the live processes")
+    add("--journal", metavar="URL", help="if it isn't on the cache's server")
+    add = command("dead-letters", "list the writes that write-behind gave up")
+    add("name")
+    add("--journal", metavar="URL", help="if it isn't on the cache's server")
+    add("--replay", action="store_true", help="put them all back in the queue")
+    add("--discard", action="store_true", help="drop them all for good; needs --yes")
+    add("--yes", action="store_true")
+    add = command("worker", "flush a WriteBehind until stopped; this alone imports your code")
+    add("table", metavar="MODULE:NAME")
+
+    add = command("admin", "serve the admin page; the token is $CACHELAYER_ADMIN_TOKEN, or a new one")
+    add("--host", default="127.0.0.1")
+    add("--port", type=int, default=8380, help="(default: 8380; 0 takes a free one)")
+    add("--metrics", action="store_true", help="serve all processes' figures to Prometheus at /metrics")
+    command("demo", "send a burst of callers to a heavy page, without and with the cache")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    given = argparse.Namespace(url=None, namespace=None, config=None, json=False)
+    arguments = _parser().parse_args(argv, given)
+
+    from cachelayer.admin.commands import Commands
+
+    commands = Commands(arguments)
     try:
-        run_demo(arguments.url)
+        return commands.run()
     except CacheError as error:
-        print(f"cachelayer: {error}", file=sys.stderr)
-        return 1
-    return 0
+        commands.console.fail(str(error))
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # Such as into `head`. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -8,7 +8,7 @@ namespace's log. A log that is lost starts again at an unrelated position. All t
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from cachelayer.backend.journal import Journals, JournalTerms
 from cachelayer.errors import BackendUnavailable, ConfigError
@@ -19,7 +19,7 @@ FENCE = b"w:"
 PASS_SECONDS = 5.0
 
 T = TypeVar("T")
-_BOOLEANS = {
+BOOLEANS = {
     "true": True,
     "1": True,
     "yes": True,
@@ -78,7 +78,7 @@ class Address:
     options: Mapping[str, str] = field(repr=False)
 
     def flag(self, name: str, default: bool = False) -> bool:
-        value = _BOOLEANS.get(self.options[name].lower()) if name in self.options else default
+        value = BOOLEANS.get(self.options[name].lower()) if name in self.options else default
         if value is None:
             raise ConfigError(f"the URL's {name} must be true or false")
         return value
@@ -192,6 +192,16 @@ class Deleted:
 Message = Changes | Released | Deleted
 
 
+@dataclass(frozen=True)
+class Finding:
+    """One result of `cachelayer doctor`."""
+
+    check: str
+    level: Literal["ok", "warning", "failure"]
+    text: str
+    cure: str = ""
+
+
 class Log(ABC):
     """The part of a store that orders invalidations and tells processes of them."""
 
@@ -218,6 +228,12 @@ class Log(ABC):
     async def invalidated_since(self, since: int, names: Sequence[bytes]) -> bool | None:
         """Whether any of the names was, or None if the log can't tell. Only `PartitionedStore` asks."""
         return None
+
+    async def post(self, board: bytes, process: bytes, notice: bytes, ttl: float, most: int) -> None:  # noqa: B027
+        """Replace a process's notice on a board that operators read. Beyond `most`, the oldest go."""
+
+    async def notices(self, board: bytes) -> list[bytes]:
+        return []
 
 
 class Store(Log):
@@ -322,6 +338,8 @@ class Backend(ABC):
     url_options: tuple[str, ...] = ()
     takes_bus = False
     takes_tracking = False
+    replaces_in_one_step = True
+    """False if a key is missing for a moment during `replace`. It never is during `swap`."""
     max_value_bytes: int
 
     def __init__(self, context: Context) -> None:
@@ -338,6 +356,10 @@ class Backend(ABC):
     def open_journals(self, terms: JournalTerms) -> Journals | None:
         """Make a write-behind journal for this process, if the server can keep one."""
         return None
+
+    def examine(self) -> list[Finding]:
+        """Ask each server about its health and settings. It blocks."""
+        return []
 
     def deliver_inline(self, listener: Callable[[Message], object]) -> bool:
         """Offer to skip feed and heartbeats: a backend inside this process calls the method itself."""

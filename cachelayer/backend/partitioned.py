@@ -338,6 +338,12 @@ class PartitionedStore(Store):
     async def confirmed(self, position: int, waited: float) -> bool:
         return await self._log.confirmed(position, waited)
 
+    async def post(self, board: bytes, process: bytes, notice: bytes, ttl: float, most: int) -> None:
+        await self._log.post(board, process, notice, ttl, most)
+
+    async def notices(self, board: bytes) -> list[bytes]:
+        return await self._log.notices(board)
+
     async def add_to_counter(self, name: bytes, shards: int, amount: int) -> None:
         await self._partitions.add(random.choice(self._partitions.spread(name, shards)), b"n:" + name, amount)
 

@@ -1,5 +1,6 @@
 """The circuit breaker, for loaders and for the link to the server."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +10,8 @@ from typing import Literal
 
 from cachelayer.errors import CacheError, CircuitOpen, ConfigError
 from cachelayer.units import Duration, to_positive, to_seconds
+
+log = logging.getLogger("cachelayer")
 
 Catch = type[Exception] | tuple[type[Exception], ...]
 
@@ -29,6 +32,8 @@ class CircuitBreaker:
 
     Only the exceptions in `catch` are failures. Each process has its own state.
     """
+
+    _is_logged = True
 
     def __init__(
         self,
@@ -96,6 +101,8 @@ class CircuitBreaker:
         """Count a failure, and return whether the circuit is now open."""
         self._failures += 1
         if conclusive or self._failures >= self._threshold or self._open_until is not None:
+            if self._open_until is None and self._is_logged:
+                log.warning("a circuit breaker opened after %d failures in a row", self._failures)
             self._open_until, self._probes = self._clock() + self._reset_after, {}
         return self._open_until is not None
 
@@ -103,6 +110,8 @@ class CircuitBreaker:
         """Count a success, which closes the circuit."""
         self._failures = 0
         if self._open_until is not None:
+            if self._is_logged:
+                log.warning("a circuit breaker closed again")
             self._open_until, self._probes = None, {}
 
 

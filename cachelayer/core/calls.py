@@ -38,6 +38,10 @@ class Source:
     coalesced: int = 0
     stale_served: int = 0
     errors: int = 0
+    load_seconds: float = 0
+    results: int = 0
+    result_bytes: int = 0
+    largest_result: int = 0
     bypassed: Counter[str] = field(default_factory=Counter)
 
 

@@ -3,6 +3,7 @@
 import hmac
 import pickle
 import struct
+import time
 from collections.abc import Callable
 from inspect import isawaitable, iscoroutine
 from typing import Any, TypeVar
@@ -20,7 +21,8 @@ from cachelayer.errors import ConfigError, UncacheableValue
 T = TypeVar("T")
 
 _FORMAT = 1
-_HEADER = struct.Struct("<BIi")  # Format; CRC-32 of all that follows it; the table's length.
+_HEADER = struct.Struct("<BIiI")  # Format; CRC-32 of all that follows it; the table's length; Unix time.
+_CHECKED = struct.Struct("<iI")
 _CHECKED_FROM, _HEADER_BYTES = 5, _HEADER.size
 _PICKLED = -1  # In place of the table's length.
 _COMPRESSED = -2  # Likewise. The body is another envelope.
@@ -72,8 +74,17 @@ def compressed(payload: bytes) -> bytes:
 
 
 def _envelope(length: int, table: bytes, body: bytes) -> bytes:
-    checksum = crc32(body, crc32(length.to_bytes(4, "little", signed=True) + table))
-    return b"".join((_HEADER.pack(_FORMAT, checksum, length), table, body))
+    now = int(time.time())
+    checksum = crc32(body, crc32(_CHECKED.pack(length, now) + table))
+    return b"".join((_HEADER.pack(_FORMAT, checksum, length, now), table, body))
+
+
+def written_at(payload: bytes | memoryview) -> int | None:
+    """By the writer's clock, in whole seconds. None if this is no sound envelope."""
+    if len(payload) < _HEADER_BYTES:
+        return None
+    version, checksum, _, moment = _HEADER.unpack_from(payload)
+    return moment if version == _FORMAT and checksum == crc32(payload[_CHECKED_FROM:]) else None
 
 
 class Codec:
@@ -94,7 +105,7 @@ class Codec:
     def decode(self, payload: bytes | memoryview, slot: Slot, is_inner: bool = False) -> Any:
         """Raises `Unreadable`, whatever is wrong with the bytes."""
         try:
-            version, checksum, length = _HEADER.unpack_from(payload)
+            version, checksum, length, _ = _HEADER.unpack_from(payload)
             if version != _FORMAT or checksum != crc32(payload[_CHECKED_FROM:]):
                 raise Unreadable
             rest = payload[_HEADER_BYTES:]

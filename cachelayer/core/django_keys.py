@@ -1,6 +1,7 @@
 """Django's objects as arguments, without importing Django."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from cachelayer.core.kinds import Unsupported
@@ -17,7 +18,13 @@ def django_key(cls: type) -> Callable[[Any], list[Any]] | None:
 def _row(instance: Any) -> list[Any]:
     if instance.pk is None:
         raise Unsupported(f"is a {instance._meta.label} that was never saved")
-    return [instance._meta.label, instance._state.db or "default", instance.pk]
+    with suppress(Exception):  # So that "7" and 7 are one row.
+        return [
+            instance._meta.label,
+            instance._state.db or "default",
+            instance._meta.pk.to_python(instance.pk),
+        ]
+    raise Unsupported(f"is a {instance._meta.label} with an invalid primary key")
 
 
 def unwrapped(lazy: Any) -> Any:

@@ -1,10 +1,11 @@
 """The parts of one cache, and their life: first use, close, fork and collection."""
 
+import atexit
 import os
 import random
 import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from cachetools import LRUCache
@@ -21,7 +22,9 @@ from cachelayer.core.follower import Follower
 from cachelayer.core.hot_keys import HotKeys
 from cachelayer.core.link import Link
 from cachelayer.core.local import UNLOGGED, LocalTier
+from cachelayer.core.reporter import Part, Reporter
 from cachelayer.core.runtime import AsyncioRuntime, BlockingRuntime, Runtime
+from cachelayer.core.switch import switched
 from cachelayer.errors import BackendUnavailable
 from cachelayer.urls import find_backend
 
@@ -41,9 +44,11 @@ class Engine:
         self.limit = make_limit("the cache", settings.max_concurrent, settings.max_queued)
         self.hot_keys = HotKeys()
         self.by_key = Source("")
-        self.functions: LRUCache[Hashable, tuple[Source, object]] = LRUCache(MAX_FUNCTIONS)
+        self.functions: LRUCache[tuple[str, bytes, bool], tuple[Source, object]] = LRUCache(MAX_FUNCTIONS)
         """Each function's source, and what tells whether a namesake is the same function."""
         self.link = Link(str(settings.address), settings.timeout)
+        self.parts: weakref.WeakSet[Part] = weakref.WeakSet()
+        self.is_on = settings.enabled
         self._begin_process()
         _engines.add(self)
 
@@ -54,10 +59,20 @@ class Engine:
         self.background = Background(self.clock)
         self.blocking: Runtime = BlockingRuntime(self.backend.open(blocking=True))
         self.asyncio: Runtime = AsyncioRuntime(self.backend.open(blocking=False))
+        self.reporter = Reporter(self)
+        self.switch(self.is_on)
         self._new_follower()
 
+    def switch(self, is_on: bool) -> None:
+        """While it is off, nothing is stored or found. Invalidations still go out."""
+        self.is_on, self.local.enabled = is_on, is_on and self.settings.local_entries > 0
+        for runtime in (self.blocking, self.asyncio):
+            runtime.store = switched(runtime.store, is_on)
+        if not is_on:
+            self.local.invalidate([EVERYTHING], UNLOGGED)
+
     def _new_follower(self) -> None:
-        self.follower = Follower(self.backend, self.link, self.local, self.flights)
+        self.follower = Follower(self.backend, self.link, self.local, self.flights, self.reporter)
         self._stop_follower = weakref.finalize(self, self.follower.stop)
 
     def register(self, source: Source, variant: bytes, identity: object) -> tuple[Source, object]:
@@ -138,6 +153,15 @@ def _after_fork() -> None:
     _random.seed()
     for engine in list(_engines):
         engine._after_fork()
+
+
+@atexit.register
+def _post_last_history() -> None:
+    """A script that invalidates and exits would otherwise leave no trace for operators."""
+    for engine in list(_engines):
+        if engine.reporter.has_news and not engine.link.down:
+            engine.follower.stop()
+            engine.follower.join(engine.settings.timeout)
 
 
 if hasattr(os, "register_at_fork"):

@@ -27,6 +27,7 @@ from cachelayer.core.flights import Flights
 from cachelayer.core.leases import Leases
 from cachelayer.core.link import Link, log
 from cachelayer.core.local import UNLOGGED, UNVOUCHED, LocalTier
+from cachelayer.core.reporter import ROLL_CALL, Reporter
 from cachelayer.core.runtime import Signal
 from cachelayer.errors import BackendUnavailable, CacheError
 
@@ -38,7 +39,10 @@ _RESUBSCRIBE_AFTER = 1.0
 class Follower:
     """Holds nothing that leads back to the cache, so an unclosed cache can still be collected."""
 
-    def __init__(self, backend: Backend, link: Link, local: LocalTier, flights: Flights) -> None:
+    def __init__(
+        self, backend: Backend, link: Link, local: LocalTier, flights: Flights, reporter: Reporter
+    ) -> None:
+        self._reporter = reporter
         self._backend, self._link, self._local, self._flights = backend, link, local, flights
         self._trust = backend.context.max_staleness
         self._beat_every = min(max(self._trust / 3, _SHORTEST_BEAT), _LONGEST_BEAT)
@@ -82,11 +86,11 @@ class Follower:
         if feed := self._feed:
             feed.interrupt()
 
-    def join(self) -> None:
+    def join(self, timeout: float | None = None) -> None:
         with self._start_lock:
             thread = self._thread
         if thread:
-            thread.join()
+            thread.join(timeout)
 
     def invalidate_here(self, names: Sequence[bytes], position: int) -> None:
         self._local.invalidate(names, position)
@@ -109,6 +113,7 @@ class Follower:
             self._unsubscribe()
             if not self._link.down:
                 with suppress(CacheError):
+                    self._reporter.post_history(self._store, self.leases.process, is_urgent=True)
                     run(self._store.heartbeat(self.leases.process, None, 0))
             self._store.close()
             self.ready.set()
@@ -122,8 +127,10 @@ class Follower:
         if self._catch_up():
             self._catch_up()  # Acknowledges what the first one applied.
         self.leases.renew(self._store)
+        self._reporter.post_history(self._store, self.leases.process)
 
     def _catch_up(self) -> bool:
+        self._reporter.answer(self._store, self.leases.process)  # Before the roll call is acknowledged.
         local, applied, sent = self._local, self._local.position, self._local.clock()
         changes = run(self._store.heartbeat(self.leases.process, applied, self._trust))
         self._apply(changes)
@@ -191,6 +198,8 @@ class Follower:
         return message.confirm or applied is None or message.position > applied
 
     def _apply(self, changes: Changes) -> None:
+        if changes.after is not None and (changes.names is None or ROLL_CALL in changes.names):
+            self._reporter.is_asked = True
         if changes.names is None:
             self._local.invalidate([EVERYTHING], UNLOGGED)
             self._flights.retry(None)

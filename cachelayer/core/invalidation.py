@@ -47,6 +47,8 @@ async def invalidate_now(
 ) -> bool:
     """`invalidate`, whether or not a `deferred` block is open."""
     link, store, done, failure = engine.link, runtime.store, 0, None
+    if names:
+        engine.reporter.note_invalidation(names)
     if names and not engine.follower.ready.is_set:
         engine.follower.start()  # Only its heartbeats notice a change of primary.
     try:

@@ -41,6 +41,7 @@ class Link:
         self._lock, self._replaying = threading.Lock(), threading.Lock()
         self._numbers = count()
         self._breaker = CircuitBreaker(_FAILURES_TO_GO_DOWN)
+        self._breaker._is_logged = False  # The link says more.
         self._logging = OnceAMinute()
         self.down: CacheError | None = None
         self.undelivered = dict.fromkeys(undelivered, -1)

@@ -213,6 +213,10 @@ async def _produce(
             payload = engine.codec.encode(value, call, source.name or "the loader")
             if source.compresses:
                 payload = compressed(payload)
+            source.results += 1
+            source.result_bytes += (size := len(payload))
+            if size > source.largest_result:
+                source.largest_result = size
             outcomes.append(outcome := Outcome(value, call.names, 0, payload))
             if policy.when is None or policy.when(value):
                 outcome.ttl = engine.jittered(policy.seconds(value))
@@ -224,6 +228,7 @@ async def _produce(
         asked = frozenset(call.local_key for call in calls) if many else frozenset()
         outcomes = [Outcome(None, call.names, 0, error=cause, failed_with=asked) for call in calls]
     finally:
+        source.load_seconds += engine.clock() - began
         if this.turn:
             this.turn.end()
         running.discard(this)

@@ -3,12 +3,18 @@
 import re
 from collections.abc import Hashable, Iterable
 from functools import partial
+from itertools import islice
 
 from cachelayer.core.keys import digest
 from cachelayer.errors import ConfigError
 
 MAX_TAGS = 2000
 _is_readable = re.compile(r"[!-~]{0,120}").fullmatch
+_KINDS = {b"t": "tag", b"k": "key", b"f": "function", b"c": "entry", b"*": "everything"}
+_LOOKS_RANDOM = re.compile(r"[A-Za-z0-9]{24,}|(?=[\w+/-]*\d)[\w+/-]{32,}", re.ASCII)
+_MAX_SPELLINGS, _LONGEST_SHOWN = 200, 120
+_spellings: dict[bytes, str] = {}
+"""Of recent tags that go by their digests."""
 
 
 def _name(kind: bytes, text: Hashable) -> bytes:
@@ -64,4 +70,18 @@ def check_entry_tags(tags: Iterable[str]) -> list[str]:
 
 
 def tag_names(tags: Iterable[str]) -> list[bytes]:
-    return list(map(tag_name, check_tags(tags)))
+    names = {tag_name(tag): tag for tag in check_tags(tags)}
+    if len(_spellings) > _MAX_SPELLINGS:
+        _spellings.clear()
+    _spellings.update(
+        (name, tag[:_LONGEST_SHOWN]) for name, tag in islice(names.items(), 10) if name[1:2] == b"#"
+    )
+    return list(names)
+
+
+def describe(name: bytes) -> tuple[str, str]:
+    """A name's kind and text, for operators. What looks like a session id or a token is cut short."""
+    kind, text = _KINDS.get(name[:1], "other"), _spellings.get(name) or name.decode("latin-1")[2:]
+    if kind == "entry" or (name[1:2] == b"#" and name not in _spellings):
+        return kind, name.decode("latin-1")  # Its digest hides the arguments.
+    return kind, text if kind == "function" else _LOOKS_RANDOM.sub(lambda run: run[0][:8] + "…", text)

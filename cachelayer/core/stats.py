@@ -3,10 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from cachelayer.core.calls import Source
-from cachelayer.core.engine import Engine
 from cachelayer.core.local import Entry
+
+if TYPE_CHECKING:
+    from cachelayer.core.engine import Engine
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,12 @@ class Stats:
     """Loads that failed. For a whole cache, failed server operations too."""
     local_entries: int
     local_bytes: int
+    load_seconds: float = field(default=0, repr=False)
+    """The time that all the loads took."""
+    results: int = field(default=0, repr=False)
+    """The values that they gave. The next two are sizes of those, as stored."""
+    result_bytes: int = field(default=0, repr=False)
+    largest_result: int = field(default=0, repr=False)
     bypassed: Mapping[str, int] = field(default_factory=dict, repr=False)
     """For views, how many responses were not stored, by reason."""
     functions: Mapping[str, "Stats"] = field(default_factory=dict, repr=False)
@@ -29,7 +38,7 @@ class Stats:
     """For a whole cache, the ten most read keys, each with an estimate of its recent reads."""
 
 
-def collect(engine: Engine) -> Stats:
+def collect(engine: "Engine") -> Stats:
     with engine.lock:
         sources = [source for source, _ in engine.functions.values()]
     by_name = defaultdict(list)
@@ -56,5 +65,9 @@ def sum_up(sources: list[Source]) -> Stats:
         errors=sum(source.errors for source in sources),
         local_entries=len(entries),
         local_bytes=sum(source.local_bytes for source in sources),
+        load_seconds=sum(source.load_seconds for source in sources),
+        results=sum(source.results for source in sources),
+        result_bytes=sum(source.result_bytes for source in sources),
+        largest_result=max((source.largest_result for source in sources), default=0),
         bypassed=dict(sum((Counter(dict(source.bypassed)) for source in sources), Counter())),
     )

@@ -1,5 +1,6 @@
 """Telling the developer, once, what is keeping a view from getting hits."""
 
+import re
 import threading
 from collections import Counter
 from collections.abc import Hashable, Mapping
@@ -13,6 +14,7 @@ _URLS = 200
 _NAMES = 50
 _SPLITS_TO_SPEAK = 2
 _EXPECTED = ("status-", "no-store", "private", "no-cache", "when", "method", "body")
+_IS_PERSONAL = re.compile("user|auth|session|nonce|csrf|messages|^self$|^query$").search
 
 
 class Advice:
@@ -44,6 +46,11 @@ class Advice:
             self._lock.release()
 
     def _speak_of(self, name: str) -> None:
+        if not name.startswith(("header:", "cookie:")):  # These aren't hidden when they are ignored.
+            if not _IS_PERSONAL(name):
+                message = "%s renders a URL again for each %r. Only if no page can show it, add ignore=[%r]"
+                log.warning(message, self._view, name, name)
+            return
         log.warning(
             "%s renders a URL again for each %r. If the page doesn't depend on it, add ignore=[%r]",
             *(self._view, name, name),

@@ -49,7 +49,9 @@ class Arguments:
             try:
                 parameters.check_known([n for n in self._ignored - {"request"} if "." not in n], "ignore")
             except ConfigError as error:
-                raise ConfigError(f"{error}. Other things need a prefix, as in 'cookie:name'") from None
+                raise ConfigError(
+                    f"{error}. Other things need a prefix, as in 'header:name' or 'cookie:name'"
+                ) from None
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if len(args) <= self._skipped:
@@ -67,7 +69,11 @@ class Arguments:
             return bound.key(arguments)
         keyed, from_path = [], visit.path_params.get
         for name, value in given.items():
-            if value is from_path(name, _MISSING) or name in self._ignored:
+            if (
+                value is from_path(name, _MISSING)
+                or name in self._ignored
+                or value is visit.instance is not None
+            ):
                 continue
             if type(value) in PLAIN:
                 keyed.append((name, value))
@@ -79,9 +85,7 @@ class Arguments:
         try:
             return freeze(value)
         except UNKEYABLE:
-            cure = (
-                f"If the page doesn't depend on it, add ignore=[{name!r}]. Otherwise use key='{{{name}.id}}'."
-            )
+            cure = f"If the page doesn't depend on it, add ignore=[{name!r}]. Otherwise use key=."
             return freeze_argument(value, f"the argument {name!r} of {self._name}", cure)
 
     def tags(self, visit: Visit, given: Mapping[str, Any]) -> list[bytes]:

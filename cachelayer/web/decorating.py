@@ -3,18 +3,38 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from cachelayer.core.classes import module_name
+from cachelayer.core.stats import Stats
 from cachelayer.errors import ConfigError
 from cachelayer.strategies.options import is_async
 from cachelayer.web.options import Setup
 from cachelayer.web.view import View
 
-F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+C = TypeVar("C", bound=type)
 Wrap = Callable[[View, Callable[..., Any]], Callable[..., Any]]
 
 _HANDLERS = (("get",), ("list", "retrieve"), ("dispatch_request",))
+
+
+class CachedView(Protocol[P, R_co]):
+    __name__: str
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+    def __get__(self, instance: object, owner: type, /) -> "CachedView[..., R_co]": ...
+    def stats(self) -> Stats: ...
+    def invalidate_all(self, *, wait: bool = False) -> Any: ...
+
+
+class ViewDecorator(Protocol):
+    @overload
+    def __call__(self, view: C, /) -> C: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, view: Callable[P, R], /) -> CachedView[P, R]: ...
 
 
 def decorate(setup: Setup, wrap: Wrap, target: Any, name: str | None = None) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 from cachelayer.web.rules import header_name
 from cachelayer.web.visit import Visit
-from cachelayer.web.watching import ABSENT, ADDRESS, Watch, Watched
+from cachelayer.web.watching import ABSENT, ADDRESS, HEADERS, Watch, Watched
 
 _PLAIN = ("wsgi.", "SERVER_", "SCRIPT_NAME", "PATH_INFO", "GATEWAY_INTERFACE", "CONTENT_LENGTH")
 _ADDRESSES = ("REMOTE_ADDR", "REMOTE_HOST")
@@ -28,6 +28,11 @@ class EnvironVisit(Visit):
 
     def look_up(self, fact: str) -> object:
         return self.environ.get("REMOTE_ADDR" if fact == ADDRESS else fact.removeprefix("environ."), ABSENT)
+
+    def show_all_headers(self, environ: Watched, watch: Watch) -> None:
+        watch.note(HEADERS)
+        for name in filter(header_name, self.environ):
+            environ.get(name)
 
     def watched_environ(self, watch: Watch, **replaced: object) -> Watched:
         def ask(name: str) -> bool:

@@ -2,42 +2,40 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Unpack
 
 from starlette.background import BackgroundTasks
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers as RequestHeaders
-from starlette.datastructures import QueryParams
+from starlette.endpoints import HTTPEndpoint
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 
 from cachelayer.cache import Cache
 from cachelayer.core.calls import Ttl
-from cachelayer.errors import ConfigError
 from cachelayer.strategies.options import is_async
 from cachelayer.web import fastapi_routes as routes
-from cachelayer.web.decorating import F, decorate
+from cachelayer.web.decorating import ViewDecorator, decorate
 from cachelayer.web.options import ViewOptions, read_setup
 from cachelayer.web.portraits import portrait
 from cachelayer.web.rules import Rules, canonical_query
 from cachelayer.web.scope import watched_scope
 from cachelayer.web.view import View
 from cachelayer.web.visit import Headers, Reply, Visit
-from cachelayer.web.watching import ABSENT, ADDRESS, QUERY, SESSION, Watch, disguised, watched_session
+from cachelayer.web.watching import ABSENT, ADDRESS, HEADERS, QUERY, SESSION, Watch, disguised
 
 __all__ = ["cached_view"]
 
 _ADDED = {"_cachelayer_request": Request, "_cachelayer_response": Response}
 _PLAIN = {"_receive", "_send", "_stream_consumed", "_is_disconnected", "_form"}
 _DERIVED = {"_url", "_base_url", "_headers", "_query_params", "_cookies", "_state"}
-_FOR_THE_CACHE = (b"cache-control", b"vary", b"expires", b"set-cookie")
-_TAKES_INJECTED = (("takes_injected_headers", True),)
+_FOR_THE_CACHE = (b"cache-control", b"vary", b"expires", b"etag", b"set-cookie")
 
 
-def cached_view(cache: Cache, ttl: Ttl, **options: Unpack[ViewOptions]) -> Callable[[F], F]:
+def cached_view(cache: Cache, ttl: Ttl, **options: Unpack[ViewOptions]) -> ViewDecorator:
     """Cache the responses of an endpoint, a method or an `HTTPEndpoint` class. It goes below the route."""
     return partial(decorate, read_setup(cache, ttl, options), _wrap)
 
@@ -50,24 +48,36 @@ def _wrap(view: View, function: Callable[..., Any]) -> Callable[..., Any]:
     async def endpoint(*args: Any, **kwargs: Any) -> Any:
         request = kwargs.pop(request_name, None) if request_name in _ADDED else kwargs.get(request_name)
         injected = kwargs.pop(response_name, None) if response_name in _ADDED else kwargs.get(response_name)
-        if request is None and (request := next((a for a in args if isinstance(a, Request)), None)) is None:
-            raise ConfigError(f"{function.__name__} is a cached view, and was called without a request")
-        return await view.serve(
-            view.engine.asyncio, _Visit(request, injected, blocks, view.rules), function, args, kwargs
-        )
+        request = request or next((each for each in args if isinstance(each, Request)), None)
+        if request is None or (injected is None and "fastapi_inner_astack" in request.scope):
+            return await _call(partial(function, *args, **kwargs), blocks)  # By other code, not by a router.
+        visit = _Visit(request, injected, blocks, view.rules)
+        visit.instance = args[0] if args and isinstance(args[0], HTTPEndpoint) else kwargs.get("self")
+        return await view.serve(view.engine.asyncio, visit, function, args, kwargs)
 
     endpoint.__signature__ = signature  # type: ignore[attr-defined]
     return endpoint
 
 
+async def _call(view: Callable[[], Any], blocks: bool) -> Any:
+    result = await run_in_threadpool(view) if blocks else view()
+    return await result if inspect.isawaitable(result) else result
+
+
 class _Headers(RequestHeaders):
     def __init__(self, scope: Any, whole: Any, watch: Watch) -> None:
-        super().__init__(raw=scope["headers"])
-        self._whole, self._watch = RequestHeaders(raw=list(whole)), watch
+        self._shown, self._whole = RequestHeaders(raw=scope["headers"]), RequestHeaders(raw=list(whole))
+        self._watch = watch
+
+    @property
+    def _list(self) -> list[tuple[bytes, bytes]]:  # type: ignore[override]
+        self._watch.note(HEADERS)
+        names = dict.fromkeys(self._whole)
+        return [(name.encode("latin-1"), v.encode("latin-1")) for name in names for v in self.getlist(name)]
 
     def getlist(self, key: str) -> list[str]:
         if key.lower() == "cookie":
-            return super().getlist(key)
+            return self._shown.getlist(key)
         return self._whole.getlist(key) if self._watch.ask_for_header(key.lower()) else []
 
     def __getitem__(self, key: str) -> str:
@@ -79,19 +89,9 @@ class _Headers(RequestHeaders):
         return bool(self.getlist(key))
 
 
-class _UndeclaredQuery(QueryParams):
-    """A view that looks at the query itself may want more than it declared."""
-
-    def __init__(self, watch: Watch, whole: Callable[[], QueryParams]) -> None:
-        self._watch, self._whole = watch, whole
-
-    def __getattr__(self, name: str) -> Any:
-        self._watch.note(QUERY)
-        return getattr(self._whole(), name)
-
-
 class _Visit(Visit):
     plumbing = HTTPConnection, Response, BackgroundTasks, *routes.PLUMBING
+    usual_attributes = ("scope", "receive", "send", "_allowed_methods")
 
     def __init__(self, request: Request, injected: Response | None, blocks: bool, rules: Rules) -> None:
         self._rules = rules
@@ -99,12 +99,12 @@ class _Visit(Visit):
         self._scope = scope = request.scope
         self.method, self.headers, self.path = scope["method"], scope["headers"], scope["path"]
         self.query, self.path_params = scope["query_string"].decode("latin-1"), scope.get("path_params", {})
-        self._attributes = vars(request)
+        self._attributes, self.session = vars(request), scope.get("session")
         self._from_dependencies = list(injected.raw_headers) if injected else []
-        settled = [header for header in self._from_dependencies if header[0] in _FOR_THE_CACHE[:3]]
+        settled = [header for header in self._from_dependencies if header[0] in _FOR_THE_CACHE[:-1]]
         status = injected and injected.status_code
         self.place = scope.get("scheme"), scope.get("root_path"), self.path, status and int(status), *settled
-        if self.query and injected:
+        if injected:
             self.declared_query = routes.declared_query(scope)
         if "user" in scope and getattr(scope["user"], "is_authenticated", scope["user"] is not None):
             self.identity = portrait(scope["user"]) or ()
@@ -123,65 +123,62 @@ class _Visit(Visit):
         if fact == QUERY:
             return canonical_query(self.query, self._rules.any_query)
         if fact == SESSION:
-            return dict(Request(scope).session) if "session" in scope else ABSENT
+            with suppress(Exception):  # Some raise until the view has loaded them.
+                return dict(Request(scope).session)
+            return ABSENT
         if fact == ADDRESS:
             return (scope.get("client") or [None])[0]
         return Request(scope).cookies.get(fact.removeprefix("cookie:"))
 
     @contextmanager
     def watching(self, watch: Watch) -> Iterator[None]:
-        request, whole, session = self.request, self._scope, self._scope.get("session")
-        state = watch.state(whole.setdefault("state", {}), "state.")
-        scope = watched_scope(whole, watch, state=state)
+        request, state = self.request, watch.state(self._scope.setdefault("state", {}), "state.")
+        is_guessed = self.declared_query is not None and not watch.rules.named_query
+        wider_query = canonical_query(self.query, watch.rules.any_query) if is_guessed else None
+        scope = watched_scope(self._scope, watch, wider_query, state=state)
         shown = {
             "scope": scope,
             "_headers": _Headers(scope, self.headers, watch),
             "_cookies": watch.cookies(request.cookies),
         }
-        if self._injected and not watch.rules.named_query:
-            shown["_query_params"] = _UndeclaredQuery(watch, lambda: QueryParams(self.fact(QUERY)))  # type: ignore[arg-type]
-        before = self.look_up(SESSION) if session is not None and not hasattr(session, "modified") else None
+        endpoint = vars(self.instance) if isinstance(self.instance, HTTPEndpoint) else {}
+        endpoint["scope"] = scope
         try:
-            with (
-                disguised(
-                    request, shown, _PLAIN, _DERIVED.__contains__, lambda n: watch.note(f"request.{n}")
-                ),
-                watched_session(session, watch),
+            with disguised(
+                request, shown, _PLAIN, _DERIVED.__contains__, lambda name: watch.note(f"request.{name}")
             ):
                 yield
         finally:
-            if before is not None:  # Another middleware's session, which keeps no flags.
-                watch.note(SESSION)
-                if before != self.look_up(SESSION):
-                    watch.sign = "session-changed"
+            endpoint["scope"] = self._scope
             if self._injected and "set-cookie" in self._injected.headers:
                 watch.sign = "set-cookie"
             state.write_back()
             scope.write_back()
 
     async def call(self, view: Callable[[], Any]) -> Any:
-        result = await run_in_threadpool(view) if self._blocks else view()
-        return await result if inspect.isawaitable(result) else result
+        return await _call(view, self._blocks)
 
     async def render(self, view: Callable[[], Any]) -> Any:
         self._takes_injected = False
         if self._injected is None:
             return await self.call(view)
         response, self._takes_injected = await routes.respond(
-            self.request, self._injected, view, self._blocks
+            Request(self._scope), self._injected, view, self._blocks
         )
         return response
 
     def take_apart(self, response: Response) -> Reply:
-        raw = list(response.raw_headers)
+        """Dependencies run for every request, so of their headers only the view's removals are kept."""
+        raw, removed = list(response.raw_headers), []
         for header in self._from_dependencies if self._takes_injected else ():
-            if header in raw and header[0] not in _FOR_THE_CACHE:  # They run for every request.
+            if header in raw and header[0] not in _FOR_THE_CACHE:
                 raw.remove(header)
+            else:
+                removed.append(header[0])
         headers = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in raw]
         body = bytes(response.body) if hasattr(response, "body") else None
-        return Reply(
-            int(response.status_code), headers, body, _TAKES_INJECTED if self._takes_injected else ()
-        )
+        extras = (("removed", tuple(removed)),) if self._takes_injected else ()
+        return Reply(int(response.status_code), headers, body, extras)
 
     def build(self, status: int, headers: Headers, body: bytes, extras: Any, own: Any) -> Any:
         response = Response.__new__(Response)
@@ -190,8 +187,7 @@ class _Visit(Visit):
             (name.lower().encode("latin-1"), v.encode("latin-1")) for name, v in headers
         ]
         if extras and self._from_dependencies:
-            replaced = {name for name, _ in raw} - {b"link"}
-            raw += [header for header in self._from_dependencies if header[0] not in replaced]
+            raw[:0] = [header for header in self._from_dependencies if header[0] not in extras[0][1]]
         return response
 
     def mark(self, result: Any, headers: Headers) -> Any:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_origin
 from fastapi.dependencies.models import Dependant
 from fastapi.dependencies.utils import get_typed_signature
 from fastapi.routing import get_request_handler
-from fastapi.security import SecurityScopes
+from fastapi.security import APIKeyQuery, SecurityScopes
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -52,7 +52,7 @@ def _route(scope: Any) -> Any:
 
 
 def declared_query(scope: Any) -> Matcher | None:
-    """The parameters of the endpoint and of its dependencies. None if a model takes any at all."""
+    """The parameters of the endpoint and of its dependencies. None if there may be others."""
     route = _route(scope)
     if "_cachelayer_query" not in vars(route):
         names = _query_names(route.dependant)
@@ -62,6 +62,11 @@ def declared_query(scope: Any) -> Matcher | None:
 
 def _query_names(dependant: Dependant) -> set[str]:
     names = {name for below in dependant.dependencies for name in _query_names(below)}
+    for below in dependant.dependencies:
+        if isinstance(below.call, APIKeyQuery):
+            names.add(below.call.model.name)
+        elif (below.request_param_name or below.http_connection_param_name) and _reads_the_query(below.call):
+            names.add("*")
     for field in dependant.query_params:
         model: Any = field.field_info.annotation
         fields = getattr(model, "model_fields", {field.name: field.field_info})
@@ -70,6 +75,13 @@ def _query_names(dependant: Dependant) -> set[str]:
         if getattr(model, "model_config", {}).get("extra") == "allow":
             names.add("*")
     return names
+
+
+def _reads_the_query(dependency: Any) -> bool:
+    functions = inspect.unwrap(dependency), type(dependency).__call__, dependency.__init__
+    return any(
+        {"query_params", "url"} & set(f.__code__.co_names) for f in functions if hasattr(f, "__code__")
+    )
 
 
 async def respond(

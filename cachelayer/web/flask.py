@@ -2,42 +2,50 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Unpack
 
 from flask import Response
 from flask.globals import app_ctx, request_ctx
+from flask.views import View as ClassBasedView
 from werkzeug.datastructures import EnvironHeaders, ImmutableMultiDict
 from werkzeug.exceptions import HTTPException
+from werkzeug.local import LocalProxy
 from werkzeug.utils import cached_property
 
 from cachelayer.backend import run
 from cachelayer.cache import Cache
 from cachelayer.core.calls import Ttl
 from cachelayer.strategies.options import is_async
-from cachelayer.web.decorating import F, decorate
+from cachelayer.web.decorating import ViewDecorator, decorate
 from cachelayer.web.environ import EnvironVisit
+from cachelayer.web.flask_data import Unfinished, finish, unfinished, unpacked
 from cachelayer.web.options import ViewOptions, read_setup
 from cachelayer.web.portraits import portrait
 from cachelayer.web.view import View
 from cachelayer.web.visit import Headers, Reply
-from cachelayer.web.watching import ABSENT, ADDRESS, SESSION, Watch, Watched, disguised, watched_session
+from cachelayer.web.watching import ABSENT, ADDRESS, SESSION, Watch, Watched, disguised
 
 __all__ = ["cached_view"]
 
+_LOGIN = "_login_user"
 _PLAIN = {"scheme", "server", "root_path", "path", "host", "shallow", "json_module", "trusted_hosts"}
 _PLAIN |= {"url_rule", "view_args", "routing_exception"}
 
 
-def cached_view(cache: Cache, ttl: Ttl, **options: Unpack[ViewOptions]) -> Callable[[F], F]:
+def cached_view(cache: Cache, ttl: Ttl, **options: Unpack[ViewOptions]) -> ViewDecorator:
     """Cache the responses of a view, a method or a `View` class. It goes below the route and any guard."""
     return partial(decorate, read_setup(cache, ttl, options), _wrap)
 
 
 def _wrap(view: View, function: Callable[..., Any]) -> Callable[..., Any]:
     def blocking(*args: Any, **kwargs: Any) -> Any:
-        return run(view.serve(view.engine.blocking, _Visit(), function, args, kwargs))
+        visit = _Visit(wrapper)
+        instance = getattr(function, "__self__", args[0] if args else None)
+        if isinstance(instance, ClassBasedView) and instance.init_every_request:
+            visit.instance = instance
+        return run(view.serve(view.engine.blocking, visit, function, args, kwargs))
 
     async def awaited(*args: Any, **kwargs: Any) -> Any:
         """Flask makes an event loop for each request, on which no connection would last."""
@@ -45,7 +53,8 @@ def _wrap(view: View, function: Callable[..., Any]) -> Callable[..., Any]:
 
         return await sync_to_async(blocking)(*args, **kwargs)
 
-    return awaited if is_async(function) else blocking
+    wrapper = awaited if is_async(function) else blocking
+    return wrapper
 
 
 class _Cookies(Watched, ImmutableMultiDict[str, str]):  # type: ignore[misc]
@@ -55,24 +64,39 @@ class _Cookies(Watched, ImmutableMultiDict[str, str]):  # type: ignore[misc]
 
 
 class _Headers(EnvironHeaders):
+    def __init__(self, environ: Watched, show_all: Callable[[], None]) -> None:
+        super().__init__(environ)
+        self._show_all = show_all
+
     def getlist(self, key: str, type: Any = None) -> Any:
-        self.get(key)  # Lets it into the environment, which is then searched.
-        return super().getlist(key, type)
+        return [] if (value := self.get(key, type=type)) is None else [value]
+
+    def __iter__(self) -> Iterator[tuple[str, str]]:
+        self._show_all()
+        return super().__iter__()
 
 
 class _Visit(EnvironVisit):
-    def __init__(self) -> None:
+    usual_attributes = ("api", "mediatypes")  # Flask-RESTX's and Flask-RESTful's.
+
+    def __init__(self, wrapper: object) -> None:
+        self._wrapper = wrapper
         self._context = context = request_ctx._get_current_object()  # type: ignore[attr-defined]
         self._app, self.request = context.app, (request := context.request)
         self.environ = environ = request.environ
         self.headers, self.method, self.path_params = environ.items(), request.method, request.view_args or {}
         self.path, self.query = request.root_path + request.path, environ.get("QUERY_STRING", "")
         self.place = request.scheme, self.server(), request.root_path, request.path
-        self._attributes = vars(request)
-        # Flask-Login does this for any template, and reads the client's address as it does.
-        if hasattr(self._app, "login_manager"):
-            user = sys.modules["flask_login"].current_user._get_current_object()
-            self.identity = portrait(user) if user.is_authenticated else None
+        self._attributes, self.session = vars(request), context._session
+        self._has_logins = hasattr(self._app, "login_manager")
+        if self._has_logins and getattr(user := self._g.get(_LOGIN), "is_authenticated", False):
+            self.identity = portrait(user) or ()
+
+    def load_early(self) -> None:
+        """Flask-Login loads the user for any template, and reads the client's address as it does."""
+        with suppress(HTTPException):
+            self.look_up(f"g.{_LOGIN}")
+        super().load_early()
 
     @cached_property
     def _cookies(self) -> Any:
@@ -85,11 +109,13 @@ class _Visit(EnvironVisit):
     def look_up(self, fact: str) -> object:
         kind, _, name = fact.partition(".")
         if kind == "g":
+            if name == _LOGIN and self._has_logins and name not in self._g:
+                sys.modules["flask_login"].current_user._get_current_object()
             return self._g.get(name, ABSENT)
         if kind == "request":
             return self._attributes.get(name, ABSENT)
         if fact == SESSION:
-            return dict(self._context.session)
+            return [dict(self._context.session), getattr(self.session, "sid", None) if self.session else None]
         if fact.startswith("cookie:"):
             return self._cookies.getlist(fact[7:])
         return self._attributes["remote_addr"] if fact == ADDRESS else super().look_up(fact)
@@ -98,10 +124,13 @@ class _Visit(EnvironVisit):
     def watching(self, watch: Watch) -> Iterator[None]:
         request, context, g = self.request, self._context, app_ctx.g
         cls, callbacks = type(request), len(context._after_request_functions)
-        environ, state = self.watched_environ(watch), watch.state(self._g, "g.")
+        lazy = {}
+        if watch.rules.public and (user := self._g.get(_LOGIN)):  # Few templates look at the user they get.
+            lazy[_LOGIN] = LocalProxy(lambda: watch.note(f"g.{_LOGIN}") and user)
+        environ, state = self.watched_environ(watch), watch.state(self._g, "g.", **lazy)
         shown = {
             "environ": environ,
-            "headers": _Headers(environ),
+            "headers": _Headers(environ, partial(self.show_all_headers, environ, watch)),
             "cookies": watch.cookies(self._cookies, _Cookies),
             "method": "GET",
             "query_string": watch.query.encode(),
@@ -115,7 +144,7 @@ class _Visit(EnvironVisit):
 
         object.__setattr__(g, "__dict__", state)
         try:
-            with disguised(request, shown, _PLAIN, is_derived, ask), watched_session(context._session, watch):
+            with disguised(request, shown, _PLAIN, is_derived, ask):
                 yield
         finally:
             object.__setattr__(g, "__dict__", self._g)
@@ -131,29 +160,41 @@ class _Visit(EnvironVisit):
         return self._app.async_to_sync(_awaited)(result) if hasattr(result, "__await__") else result
 
     async def render(self, view: Callable[[], Any]) -> Any:
-        return self._app.make_response(await self.call(view))
+        result = await self.call(view)
+        is_outermost = self._app.view_functions.get(self.request.endpoint) is self._wrapper
+        return self._app.make_response(result) if is_outermost else unfinished(self._app, result)
 
     def take_apart(self, response: Response) -> Reply:
+        headers = response.headers.to_wsgi_list()
+        if isinstance(response, Unfinished):
+            return Reply(
+                response.status_code, headers, response.packed(), (("status", None),), is_final=False
+            )
         is_whole = response.is_sequence and not response.direct_passthrough
         body = response.get_data() if is_whole else None
-        return Reply(
-            response.status_code, response.headers.to_wsgi_list(), body, (("status", response.status),)
-        )
+        return Reply(response.status_code, headers, body, (("status", response.status),))
 
     def build(self, status: int, headers: Headers, body: bytes, extras: Any, own: Any) -> Any:
-        response = self._app.response_class([body], extras[0][1] if extras and status != 304 else status)
+        status_line = extras[0][1] if extras and status != 304 else status
+        if status_line is None:
+            self._context._after_request_functions.append(partial(finish, headers, self.environ))
+            return own.result if own else unpacked(body)
+        response = self._app.response_class([body], status_line)
         response.headers._list[:] = headers  # They were checked when the view set them.
         if own:
             response.call_on_close(own.close)
         return response
 
     def mark(self, result: Any, headers: Headers) -> Any:
-        response = self._app.make_response(result)
-        for name, value in headers:
-            response.headers.setdefault(name, value)
-        if response.direct_passthrough and response.status_code == 200:  # As `send_file` would have.
-            response.make_conditional(self.environ)
-        return response
+        def add_headers(response: Response) -> Response:
+            for name, value in headers:
+                response.headers.setdefault(name, value)
+            if response.direct_passthrough and response.status_code == 200:  # As `send_file` would have.
+                response.make_conditional(self.environ)
+            return response
+
+        self._context._after_request_functions.append(add_headers)
+        return result.result if isinstance(result, Unfinished) else result
 
     def status_of(self, error: Exception) -> int | None:
         if not isinstance(error, HTTPException):

@@ -55,6 +55,7 @@ class Setup:
 
 
 def read_setup(cache: Cache, ttl: Ttl, given: Mapping[str, Any]) -> Setup:
+    cache = getattr(cache, "cache", cache)  # Django's, if its backend is ours.
     if not isinstance(cache, Cache):
         raise ConfigError("give a cachelayer Cache first, as in @cached_view(cache, ttl='10m')")
     reject_unknown(given, ViewOptions.__annotations__, "option")

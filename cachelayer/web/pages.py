@@ -66,10 +66,10 @@ def allowed_life(headers: Headers) -> float:
 
 
 def why_not_kept(reply: Reply, max_body: int, may_go_stale: bool) -> str | None:
-    status, headers, body, _ = reply
+    status, headers, body = reply[:3]
     control, life = directives(headers), allowed_life(headers)
     if body is None:
-        return "stream"
+        return "stream" if reply.is_final else "not-plain-data"
     if values(headers, "set-cookie"):
         return "set-cookie"
     for directive in (
@@ -95,7 +95,7 @@ def kept_headers(reply: Reply, path: str, query: str | None) -> tuple[tuple[str,
     """The response's own, with a validator and the canonical URL. `query` is None if there is no telling."""
     status, body = reply.status, reply.body or b""
     headers = [header for header in reply.headers if not is_for_one_request(header[0])]
-    if status == 200 and not values(headers, "etag"):
+    if status == 200 and reply.is_final and not values(headers, "etag"):
         headers.append(("ETag", f'"{blake2b(body, digest_size=16).hexdigest()}"'))
     links = values(headers, "link")
     own_links = ",".join(links).encode(errors="replace")

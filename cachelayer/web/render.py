@@ -10,7 +10,7 @@ from cachelayer.web import pages
 from cachelayer.web.options import Setup
 from cachelayer.web.pages import Page
 from cachelayer.web.visit import Reply, Visit
-from cachelayer.web.watching import QUERY, Watch
+from cachelayer.web.watching import QUERY, SELF, Watch
 
 _FACTS = "_cachelayer_facts"
 
@@ -28,7 +28,6 @@ class Render:
         """In place of a response."""
         self.reason = ""
         """Why there is no page."""
-        self.read: dict[str, object] = {}
         self.passed_on: list[tuple[str, str]] = []
         """Headers that are sent, but not kept."""
 
@@ -38,10 +37,15 @@ class Render:
     async def _run(self) -> Page | None:
         visit, self.has_run, self.has_failed = self._visit, True, True
         self.response = self.raised = None
-        watch = Watch(self._setup.rules, self._query, visit.fact)
+        watch = Watch(
+            self._setup.rules, self._query, lambda fact: visit.is_slow(fact) or visit.portrait_of(fact)
+        )
         await visit.prepare()
+        if visit.instance is not None:
+            for fact in (SELF, *(f"self.{name}" for name in visit.own_attributes())):
+                watch.note(fact)
         try:
-            with visit.watching(watch):
+            with visit.watching(watch), visit.watching_session(watch):
                 self.response = await visit.render(self._view)
         except Exception as error:
             if (status := visit.status_of(error)) is None:
@@ -90,15 +94,13 @@ class Render:
         )
 
     async def _facts(self, watch: Watch) -> tuple[tuple[str, ...], bytes]:
-        self.read = dict(sorted(watch.read.items()))
-        return tuple(self.read), await self._visit.digest_of(self.read) if self.read else b""
-
-
-async def has_facts(visit: Visit, facts: tuple[str, ...], digest: bytes) -> bool:
-    return not facts or await visit.digest_of({name: visit.fact(name) for name in facts}) == digest
+        facts = tuple(sorted(watch.read))
+        return facts, await self._visit.digest_of(facts)
 
 
 async def is_shared(error: Exception, visit: Visit) -> bool:
     """Whether another request's error is this one's too."""
-    facts = vars(error).get(_FACTS, ((), b""))
-    return facts is not None and not isinstance(error, ServerError) and await has_facts(visit, *facts)
+    if _FACTS not in vars(error):  # The view didn't raise it.
+        return not isinstance(error, ServerError)
+    facts = vars(error)[_FACTS]
+    return facts is not None and await visit.digest_of(facts[0]) == facts[1]

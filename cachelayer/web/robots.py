@@ -26,5 +26,12 @@ def robots_txt(
     for name in names:
         lines += [f"Allow: /*?{name}=", f"Disallow: /*?{name}=*&"]
     for path in paths:
-        lines += [f"Disallow: {path}", *(f"Disallow: {path}*?{name}=" for name in names)]
+        stem = (
+            path.removesuffix("$")
+            if path.endswith("$")
+            else path.removesuffix("?")
+            if path.endswith("?")
+            else f"{path}*"
+        )
+        lines += [f"Disallow: {path}", *(f"Disallow: {stem}?{name}=*" for name in names)]
     return "\n".join([*lines, *([f"Sitemap: {sitemap}"] if sitemap else []), ""])

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from functools import cache, lru_cache
 from operator import itemgetter
 from typing import Any
 from urllib.parse import quote, unquote, unquote_to_bytes
@@ -17,6 +17,7 @@ KEYED, CREDENTIAL, VALIDATOR, BODY, _COOKIES = 1, 2, 4, 8, 16
 _MAX_REMEMBERED = 1000
 _LONGEST_REMEMBERED = 500
 _SERVERS_IDENTITY = {"REMOTE_USER", "SSL_CLIENT_S_DN", "SSL_CLIENT_CERT"}
+_HOLDERS = ("g.", "state.", "request.", "self.", "environ.", "scope.")
 _name_of = itemgetter(0)
 
 
@@ -70,17 +71,31 @@ class Rules:
         if not isinstance(public, bool):
             raise ConfigError("public must be True or False")
         self.public = public
-        varied = _by_kind(vary, "vary", "header", ("header", "cookie"))
+        varied = _by_kind(vary, "vary", "header", ("header", "cookie", "query"))
         ignored = _by_kind(ignore, "ignore", "", ("header", "cookie", "query"))
         self.ignored = frozenset(ignored[""])
         """Parameters of the view, and what middleware left for it, such as "g.db"."""
         self._varies_header, self._varies_cookie = matcher(varied["header"]), matcher(varied["cookie"])
         self._ignores_header, self.hides_cookie = matcher(ignored["header"]), matcher(ignored["cookie"])
-        self.named_query = None if query is None else matcher(read_names(query, "query"))
-        is_dropped = matcher([*harmless.QUERY.split(), *ignored["query"]])
-        self.any_query: Matcher = lambda name: not is_dropped(name)
+        if strays := [name for name in self.ignored if "." in name and not name.startswith(_HOLDERS)]:
+            raise ConfigError(
+                f"ignore can't read {strays[0]!r}: it must start with one of {', '.join(_HOLDERS)}"
+            )
+        named = None if query is None else read_names(query, "query")
+        if joined := [name for name in named or () if re.search("[,&=]", name)]:
+            raise ConfigError(f"query can't read {joined[0]!r}: give one name in each item")
+        self.named_query = None if named is None else matcher([*named, *varied["query"]])
+        is_dropped, is_varied = (
+            matcher([*harmless.QUERY.split(), *ignored["query"]]),
+            matcher(varied["query"]),
+        )
+        self.any_query: Matcher = lambda name: is_varied(name) or not is_dropped(name)
+        self._with_varied = cache(lambda declared: lambda name: is_varied(name) or declared(name))
         self.header_roles, self.cookie_roles = _Roles(self._header_role), _Roles(self._cookie_role)
-        self.meaning = public, varied, ignored, query if query is None else read_names(query, "query")
+        self.meaning = public, varied, ignored, named
+
+    def query_matcher(self, declared: Matcher | None) -> Matcher:
+        return self.named_query or (self._with_varied(declared) if declared else self.any_query)
 
     def hides_header(self, name: str) -> bool:
         return bool(_is_for_the_cache(name) or self._ignores_header(name))
@@ -143,7 +158,7 @@ def _by_kind(names: object, option: str, plain: str, kinds: tuple[str, ...]) -> 
     for text in read_names(names, option):
         kind, colon, name = text.partition(":")
         kind, name = (kind.strip().lower(), name.strip()) if colon else (plain, text)
-        if kind not in sorted_out or not name or (kind == "header" and not re.fullmatch(r"[\w.*-]+", name)):
+        if kind not in sorted_out or not name or (kind == "header" and not re.fullmatch(r"[\w*-]+", name)):
             forms = ", ".join(f"'{each}:name'" for each in kinds)
             raise ConfigError(f"{option} can't read {text!r}: give one name in each item, as in {forms}")
         sorted_out[kind].append(name.lower() if kind == "header" else name)

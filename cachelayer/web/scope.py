@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cachelayer.web.watching import ADDRESS, Watch, Watched
+from cachelayer.web.watching import ADDRESS, QUERY, SESSION, Watch, Watched
 
 _PLAIN = {
     "type",
@@ -15,18 +15,25 @@ _PLAIN = {
     "app_root_path",
     "extensions",
 }
-_ROUTING = ("app", "route", "endpoint", "path_params", "fastapi", "starlette.", "session")
+_ROUTING = ("app", "route", "endpoint", "path_params", "fastapi", "starlette.")
+_FACTS = {"client": ADDRESS, "session": SESSION, "query_string": QUERY}
 
 
-def watched_scope(scope: Any, watch: Watch, **replaced: object) -> Watched:
+def watched_scope(scope: Any, watch: Watch, wider_query: str | None = None, **replaced: object) -> Watched:
+    """`wider_query` is for a view that looks at the query itself, and so may want more than it declared."""
+
     def is_plain(name: str) -> bool:
         return name in _PLAIN or name.startswith(_ROUTING)
 
     def ask(name: str) -> bool:
-        return is_plain(name) or watch.note(ADDRESS if name == "client" else f"scope.{name}")
+        return is_plain(name) or watch.note(_FACTS.get(name, f"scope.{name}"))
 
     keyed, _ = watch.rules.sift(scope["headers"])
     headers = [(name, value.encode("latin-1") if isinstance(value, str) else value) for name, value in keyed]
     shown = {name: value for name, value in scope.items() if is_plain(name)}
-    shown |= {"method": "GET", "query_string": watch.query.encode(), "headers": headers}
-    return Watched(scope, shown | replaced, ask)
+    shown |= {"method": "GET", "headers": headers}
+    if wider_query is None:
+        shown["query_string"] = watch.query.encode()
+    watched = Watched(scope, shown | replaced, ask)
+    watched.instead["query_string"] = (wider_query or "").encode()
+    return watched

@@ -32,7 +32,7 @@ from cachelayer.web.advice import Advice
 from cachelayer.web.arguments import Arguments
 from cachelayer.web.options import Setup
 from cachelayer.web.pages import Page
-from cachelayer.web.render import Render, ServerError, has_facts, is_shared
+from cachelayer.web.render import Render, ServerError, is_shared
 from cachelayer.web.rules import BODY, CREDENTIAL, VALIDATOR, canonical_query
 from cachelayer.web.visit import Visit
 
@@ -87,9 +87,7 @@ class View:
         if visit.method not in ("GET", "HEAD") or roles & BODY:
             result = await visit.call(partial(view, *args, **kwargs))
             return self._bypass(visit, result, "body" if visit.method in ("GET", "HEAD") else "method", 0)
-        query = visit.query and canonical_query(
-            visit.query, rules.named_query or visit.declared_query or rules.any_query
-        )
+        query = visit.query and canonical_query(visit.query, rules.query_matcher(visit.declared_query))
         if (identity := visit.identity) is not None:
             roles |= CREDENTIAL
         given = self._arguments.named(args, kwargs)
@@ -116,20 +114,18 @@ class View:
                 if page is None:
                     return self._answer_alone(visit, render, roles)
                 if render.has_run and not render.has_failed:
-                    others = {
-                        name: visit.portray(name, value) for name, value in render.read.items() if facts
-                    }
+                    others = {name: visit.portrait_of(name) for name in facts}
                     self._advice.note_render((visit.place, query), headers, others)
                     return self._answer(visit, page, _MISS, roles, render)
                 status = _COLLAPSED if page.born > began else _HIT
             if (
                 not page.facts
                 or set(page.facts) <= set(facts)
-                or await has_facts(visit, page.facts, page.facts_digest)
+                or await visit.digest_of(page.facts) == page.facts_digest
             ):
                 return self._answer(visit, page, status, roles, None)
             facts = tuple(sorted({*facts, *page.facts}))
-            key = base, facts, await visit.digest_of({name: visit.fact(name) for name in facts})
+            key = base, facts, await visit.digest_of(facts)
 
     async def _obtain(
         self, runtime: Runtime, visit: Visit, key: Hashable, given: Mapping[str, Any], render: Render

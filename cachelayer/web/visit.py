@@ -1,14 +1,15 @@
 """What the policy needs of a framework: one request, and the way to answer it."""
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 from cachelayer.core.keys import digest
 from cachelayer.web.portraits import portrait
 from cachelayer.web.rules import Matcher, header_name
-from cachelayer.web.watching import ADDRESS, Watch
+from cachelayer.web.watching import ABSENT, ADDRESS, HEADERS, SELF, SESSION, Watch
 
 Headers = Sequence[tuple[str, str]]
 
@@ -22,6 +23,8 @@ class Reply(NamedTuple):
     """None for a stream or a file."""
     extras: tuple[tuple[str, Any], ...] = ()
     """Whatever else the adapter needs to rebuild it."""
+    is_final: bool = True
+    """False if the body is the view's data, which something further out will serialize."""
 
 
 class Visit(ABC):
@@ -40,10 +43,15 @@ class Visit(ABC):
     identity: Hashable = None
     """The user, if one has been resolved."""
     declared_query: Matcher | None = None
+    session: Any = None
+    instance: Any = None
+    """The view's object, if it was made for this request."""
+    usual_attributes: Collection[str] = ()
+    """Those of such an object that the framework sets."""
 
     @abstractmethod
     def look_up(self, fact: str) -> object:
-        """What this request has for a fact that `watching` notes. It must not block."""
+        """What this request has for a fact that `watching` notes. It may block if that `is_slow`."""
 
     @abstractmethod
     def watching(self, watch: Watch) -> AbstractContextManager[object]:
@@ -72,27 +80,83 @@ class Visit(ABC):
     def status_of(self, error: Exception) -> int | None:
         """For an exception that is the framework's way to answer."""
 
-    async def prepare(self) -> None:  # noqa: B027
-        """Load what mustn't be first read under `watching`."""
-
-    async def digest_of(self, facts: Mapping[str, object]) -> bytes:
-        return self.digest_now(facts)
-
-    def digest_now(self, facts: Mapping[str, object]) -> bytes:
-        """An object that can't be compared may have been made from anything in the request."""
-        return digest(
-            tuple([self.portray(fact, value) or self._everything() for fact, value in facts.items()])
-        )
-
-    def portray(self, fact: str, value: object) -> Hashable:
-        return portrait(value)
-
-    def _everything(self) -> Hashable:
-        return portrait([self.look_up(ADDRESS), [pair for pair in self.headers if header_name(pair[0])]])
-
-    def fact(self, name: str) -> object:
-        return self.header(name[7:]) if name.startswith("header:") else self.look_up(name)
-
     @abstractmethod
     def header(self, name: str) -> str | None:
         """By its lower-case name."""
+
+    def is_slow(self, fact: str) -> bool:
+        """Whether working it out may take a query."""
+        return False
+
+    async def querying(self, work: Callable[[], Any]) -> Any:
+        """Do work that may take a query."""
+        return work()
+
+    def load_early(self) -> None:
+        """Load what can't be first read under `watching`."""
+        self.portrait_of(SESSION)
+
+    @property
+    def _portraits(self) -> dict[str, Hashable]:
+        return vars(self).setdefault("_known", {})  # type: ignore[no-any-return]
+
+    def portrait_of(self, fact: str) -> Hashable:
+        """As it was when first asked for, since the view may change it.
+
+        An object that can't be compared may have been made from anything in the request.
+        """
+        if fact not in self._portraits:
+            self._portraits[fact] = portrait(self._value_of(fact)) or portrait(
+                [self.look_up(ADDRESS), [pair for pair in self.headers if header_name(pair[0])]]
+            )
+        return self._portraits[fact]
+
+    def _value_of(self, fact: str) -> object:
+        if fact == HEADERS:
+            return sorted(filter(None, (header_name(name) for name, _ in self.headers)))
+        if fact == SELF:
+            return self.own_attributes()
+        if fact.startswith("self."):
+            return vars(self.instance).get(fact[5:], ABSENT) if self.instance is not None else ABSENT
+        return self.header(fact[7:]) if fact.startswith("header:") else self.look_up(fact)
+
+    def own_attributes(self) -> list[str]:
+        """What a view class has put on `self` before its handler runs."""
+        return sorted(
+            name
+            for name, value in (vars(self.instance) if self.instance is not None else {}).items()
+            if not (name in self.usual_attributes or value is self.request or inspect.isroutine(value))
+        )
+
+    async def digest_of(self, facts: Sequence[str]) -> bytes:
+        def work() -> bytes:
+            return digest(tuple(map(self.portrait_of, facts)))
+
+        is_slow = any(self.is_slow(fact) for fact in facts if fact not in self._portraits)
+        return await self.querying(work) if is_slow else work()
+
+    @contextmanager
+    def watching_session(self, watch: Watch) -> Iterator[None]:
+        """All three frameworks flag a session that is read or changed, and send its cookie after the view."""
+        session = self.session
+        before = {flag: getattr(session, flag) for flag in ("accessed", "modified") if hasattr(session, flag)}
+        for flag in before:
+            setattr(session, flag, False)
+        try:
+            yield
+        finally:
+            if getattr(session, "accessed", False):
+                watch.note(SESSION)
+            if getattr(session, "modified", False) or (
+                SESSION in watch.read
+                and portrait(self.look_up(SESSION)) not in (None, self.portrait_of(SESSION))
+            ):
+                watch.sign = "session-changed"
+            for flag in filter(before.get, before):
+                setattr(session, flag, True)
+
+    async def prepare(self) -> None:
+        was_accessed = getattr(self.session, "accessed", True)
+        await self.querying(self.load_early)
+        if not was_accessed:  # Or the response would say that it varies by cookie.
+            self.session.accessed = False

@@ -12,20 +12,21 @@ from typing import Any
 
 from cachelayer.web.rules import KEYED, Rules
 
-ADDRESS, QUERY, SESSION = "address", "query", "session"
+ADDRESS, HEADERS, QUERY, SELF, SESSION = "address", "headers", "query", "self", "session"
 ABSENT = ("absent",)
 
 
 class Watch:
-    def __init__(self, rules: Rules, query: str, look_up: Callable[[str], object]) -> None:
-        self.rules, self.query, self._look_up = rules, query, look_up
-        self.read: dict[str, object] = {}
+    def __init__(self, rules: Rules, query: str, on_read: Callable[[str], object]) -> None:
+        self.rules, self.query, self._on_read = rules, query, on_read
+        self.read: set[str] = set()
         self.sign: str | None = None
         """Why the response is this visitor's alone, where the response itself doesn't show it."""
 
     def note(self, fact: str) -> bool:
         if fact not in self.read and fact not in self.rules.ignored:
-            self.read[fact] = self._look_up(fact)
+            self.read.add(fact)
+            self._on_read(fact)
         return True
 
     def shows_header(self, native: str | bytes) -> bool:
@@ -47,9 +48,9 @@ class Watch:
         shown = {name: value for name, value in dict.items(whole) if rules.cookie_roles[name] & KEYED}
         return (kind or Watched)(whole, shown, ask)
 
-    def state(self, whole: dict[str, Any], prefix: str) -> "Watched":
+    def state(self, whole: dict[str, Any], prefix: str, **shown: object) -> "Watched":
         """For what middleware has left for the view. To list it is to read all of it."""
-        return _State(whole, {}, lambda name: name.startswith("__") or self.note(prefix + name))
+        return _State(whole, shown, lambda name: name.startswith("__") or self.note(prefix + name))
 
 
 class Watched(dict[Any, Any]):
@@ -58,12 +59,14 @@ class Watched(dict[Any, Any]):
     def __init__(self, whole: dict[Any, Any], shown: Mapping[Any, Any], ask: Callable[[Any], bool]) -> None:
         dict.__init__(self, shown)
         self._whole, self._given, self._ask = whole, dict(shown), ask
+        self.instead: dict[Any, Any] = {}
+        """Values to let in, in place of the whole's."""
 
     def _admit(self, key: Any) -> None:
         if key in self._given or dict.__contains__(self, key) or not isinstance(key, str):
             return
         if self._ask(key) and dict.__contains__(self._whole, key):
-            self._given[key] = value = dict.__getitem__(self._whole, key)
+            self._given[key] = value = self.instead.get(key, dict.__getitem__(self._whole, key))
             dict.__setitem__(self, key, value)
 
     def __getitem__(self, key: Any) -> Any:
@@ -93,7 +96,7 @@ class Watched(dict[Any, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(dict.items(self)),)
 
-    def write_back(self, is_derived: Callable[[Any], bool] = lambda key: False) -> None:
+    def write_back(self, is_derived: Callable[[Any], object] = lambda key: False) -> None:
         """Let the rest of the request see what the view has changed."""
         for key in self._given.keys() - dict.keys(self):
             self._whole.pop(key, None)
@@ -114,7 +117,7 @@ def disguised(
     request: object,
     shown: Mapping[str, Any],
     plain: Collection[str],
-    is_derived: Callable[[str], bool],
+    is_derived: Callable[[str], object],
     ask: Callable[[str], bool],
 ) -> Iterator[None]:
     """Watch a request's attributes in place, since the view may reach it in many ways.
@@ -152,20 +155,3 @@ def _asking(cls: type) -> type:
             raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}") from None
 
     return type(cls)(cls.__name__, (cls,), {"__getattr__": __getattr__, "__module__": cls.__module__})
-
-
-@contextmanager
-def watched_session(session: Any, watch: Watch) -> Iterator[None]:
-    """All three frameworks flag a session that is read or changed, and send its cookie after the view."""
-    before = {flag: getattr(session, flag) for flag in ("accessed", "modified") if hasattr(session, flag)}
-    for flag in before:
-        setattr(session, flag, False)
-    try:
-        yield
-    finally:
-        if getattr(session, "modified", False):
-            watch.sign = "session-changed"
-        if getattr(session, "accessed", False):
-            watch.note(SESSION)
-        for flag in filter(before.get, before):
-            setattr(session, flag, True)

@@ -1,17 +1,20 @@
 """A dashboard of public spending, with heavy pages. In this directory:
 
 CACHELAYER_URL=redis://127.0.0.1:6379/0 gunicorn --workers 2 --threads 8 --preload dashboard:app
+
+Set DASHBOARD_ADMIN_TOKEN for the admin page at /cache.
 """
 
 import os
 import random
 import sqlite3
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 
 from flask import Flask, abort, redirect, render_template, request, url_for
 
-from cachelayer import Cache
+from cachelayer import BackendUnavailable, Cache
+from cachelayer.admin.flask import admin_blueprint
 from cachelayer.web import robots_txt
 from cachelayer.web.flask import cached_view
 
@@ -22,6 +25,8 @@ PAGE_SIZE = 25
 
 app = Flask(__name__)
 cache = Cache(namespace="dashboard")
+if token := os.environ.get("DASHBOARD_ADMIN_TOKEN"):
+    app.register_blueprint(admin_blueprint(cache, token=token), url_prefix="/cache")
 
 
 def query(sql, *parameters):
@@ -43,7 +48,7 @@ def home():
     return render_template("home.html", agencies=[(id_, agency_name(id_), total) for id_, total in totals])
 
 
-@app.get("/agency/<int:agency_id>")
+@app.get("/agency/<int(max=9999):agency_id>")
 @cached_view(cache, ttl="10m", tags=["agency:{agency_id}"], query=["tab", "year", "page"], max_concurrent=4)
 def agency(agency_id):
     tab, year = request.args.get("tab", TABS[0]), request.args.get("year", type=int)
@@ -59,13 +64,14 @@ def agency(agency_id):
     return render_template("agency.html", **shown, tab=tab, year=year, page=page, tabs=TABS, years=YEARS)
 
 
-@app.route("/agency/<int:agency_id>/edit", methods=["GET", "POST"])
+@app.route("/agency/<int(max=9999):agency_id>/edit", methods=["GET", "POST"])
 def edit(agency_id):
     """A real site would ask for a login and a CSRF token here."""
     if request.method != "POST":
         return render_template("edit.html", name=agency_name(agency_id) or abort(404))
     query("UPDATE agency SET name = ? WHERE id = ?", request.form["name"], agency_id)
-    cache.invalidate_tags(f"agency:{agency_id}", wait=True)
+    with suppress(BackendUnavailable):  # It is delivered when the server is back.
+        cache.invalidate_tags(f"agency:{agency_id}", wait=True)
     return redirect(url_for("agency", agency_id=agency_id), 303)
 
 

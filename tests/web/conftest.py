@@ -10,6 +10,8 @@ from tests.support.web_servers import EXAMPLE, gunicorn
 from tests.web import django_project
 from tests.web.sites import FRAMEWORKS
 
+TOKEN = "a-token-for-the-tests"
+
 
 @pytest.fixture(scope="session", autouse=True)
 def django_database(tmp_path_factory):
@@ -106,5 +108,6 @@ def site(request, cache, browse):
 def dashboard(server, tmp_path, monkeypatch, cleanup):
     """The example site, in two workers."""
     monkeypatch.setenv("CACHELAYER_URL", server.url)
+    monkeypatch.setenv("DASHBOARD_ADMIN_TOKEN", TOKEN)
     monkeypatch.setenv("DASHBOARD_DATABASE", str(tmp_path / "dashboard.sqlite3"))
     return cleanup.enter_context(gunicorn("dashboard:app", "--chdir", EXAMPLE, "--threads", 4, "--preload"))

@@ -19,7 +19,7 @@ class Answer:
 
 
 class Seen(SimpleNamespace):
-    """`header`, `cookie`, `address`, `who`, `session`, `query`, `url`, `method` and `abort`, as functions."""
+    """A function for each thing that a view may read of its request, and `abort`."""
 
 
 def answer_of(result):
@@ -51,6 +51,7 @@ class Flask:
         def view(number):
             seen = Seen(
                 header=lambda name: request.headers.get(name),
+                headers=lambda: {name.lower(): value for name, value in request.headers.items()},
                 cookie=lambda name: request.cookies.get(name),
                 address=lambda: request.remote_addr,
                 who=lambda: g.who,
@@ -109,6 +110,7 @@ class Starlette:
         def blocking(request: Request):
             seen = Seen(
                 header=lambda name: request.headers.get(name),
+                headers=lambda: {name.lower(): value for name, value in request.headers.items()},
                 cookie=lambda name: request.cookies.get(name),
                 address=lambda: request.client.host,
                 who=lambda: request.state.who,
@@ -168,6 +170,7 @@ class Django:
         def view(request, number):
             seen = Seen(
                 header=lambda name: request.headers.get(name),
+                headers=lambda: {name.lower(): value for name, value in request.headers.items()},
                 cookie=lambda name: request.COOKIES.get(name),
                 address=lambda: request.META["REMOTE_ADDR"],
                 who=lambda: request.who,

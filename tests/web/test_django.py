@@ -123,7 +123,7 @@ def test_each_way_to_decorate_a_class(django, get, cache):
     for name, view in views.items():
         django.route(f"{name}/<int:number>", view)
         assert [get(f"/{name}/{number}").text for number in (1, 2, 1)] == [f"{name} {n}" for n in (1, 2, 1)]
-    assert (cache.stats().loads, len(checks)) == (10, 14)
+    assert (cache.stats().loads, len(checks)) == (10, 15)
     cache.invalidate_tags("n:1")
     assert {get(f"/{name}/1").headers["cache-status"] for name in views} == {"cachelayer; fwd=miss"}
 
@@ -176,7 +176,8 @@ def test_models_key_by_model_and_primary_key(cache, users):
 
 def test_invalidation_waits_for_the_commit(cache):
     cache.set_many({"kept": 1, "changed": 1, "outside": 1}, 60)
-    with transaction.atomic():
+    with pytest.raises(ZeroDivisionError), transaction.atomic():
+        transaction.on_commit(lambda: 1 / 0)
         with on_commit(cache):
             cache.delete("changed")
         with pytest.raises(OSError), transaction.atomic(), on_commit(cache):
@@ -186,3 +187,79 @@ def test_invalidation_waits_for_the_commit(cache):
     with on_commit(cache):
         cache.delete("outside")
     assert cache.get_many(["kept", "changed", "outside"]) == {"kept": 1}
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_what_setup_and_dispatch_prepare_is_part_of_the_page(django, get, cache, public):
+    @cached_view(cache, 60, public=public, query=["page"])
+    class Page(View):
+        def dispatch(self, request):
+            self.agent = request.headers["User-Agent"]
+            request.GET = request.GET.copy()
+            request.GET["owner"] = request.META["REMOTE_ADDR"]
+            return super().dispatch(request)
+
+        def get(self, request):
+            return HttpResponse(self.agent + request.GET["owner"])
+
+    django.route("", Page.as_view())
+    visitors = ["a1", "b1", "a2"] * 2
+    assert [get("/?owner=9", {"User-Agent": agent}, address=n).text for agent, n in visitors] == visitors
+    assert cache.stats().loads == 3
+
+
+def test_a_lazy_user_on_self_is_told_apart(django, get, cache, users):
+    @cached_view(cache, 60, public=True)
+    class Page(View):
+        def setup(self, request):
+            super().setup(request)
+            self.user = request.user
+            str(self.user)
+
+        def get(self, request):
+            return HttpResponse(str(self.user))
+
+    django.route("", Page.as_view())
+    assert [get("/", cookies).text for cookies in map(session_of, users)] == ["ann", "bo"]
+
+
+def test_a_public_page_that_shows_the_session_key_is_per_session(django, get, cache, users):
+    django.route(
+        "", cached_view(cache, 60, public=True)(lambda request: HttpResponse(request.session.session_key))
+    )
+    for cookies in map(session_of, users):
+        assert "sessionid=" + get("/", cookies).text == cookies["Cookie"]
+
+
+def test_rest_frameworks_request_is_watched_and_its_data_can_be_changed_further_out(django, get, cache):
+    from rest_framework.authentication import BaseAuthentication
+    from rest_framework.response import Response
+    from rest_framework.views import APIView
+
+    class ByKey(BaseAuthentication):
+        def authenticate(self, request):
+            request.org = request.headers.get("X-Org")
+            return (None, token) if (token := request.headers.get("X-Token")) else None
+
+    @cached_view(cache, 60, public=True)
+    class Page(APIView):
+        authentication_classes = (ByKey,)
+
+        def get(self, request):
+            return Response([request.org, request.auth])
+
+        def finalize_response(self, request, response):
+            response.data = {"result": response.data}
+            return super().finalize_response(request, response)
+
+    django.route("", Page.as_view())
+    pages = [get("/", headers).json() for headers in [{}, {"X-Org": "a"}, {"X-Token": "t"}] * 2]
+    assert pages == [{"result": each} for each in ([None, None], ["a", None], [None, "t"])] * 2
+    assert cache.stats().loads == 3
+
+
+async def test_on_commit_outside_a_transaction_works_in_async_code(cache):
+    cache.set("key", 1, 60)
+    with on_commit(cache):
+        await cache.aio.delete("key")
+    assert cache.get("key") is None

@@ -157,3 +157,12 @@ def test_without_the_server_reads_go_on_and_nothing_pretends_to_be_atomic(make, 
 def test_another_backends_options_are_refused(make):
     with pytest.raises(ConfigError, match="client_class"):
         make("memory://", CLIENT_CLASS="django_redis.client.DefaultClient")
+
+
+def test_a_key_is_never_missing_while_it_is_set(make, url):
+    cache = make(url)
+    cache.set("session", 0)
+    writing = start(lambda: [cache.set("session", number) for number in range(100)])
+    while not writing.done():
+        assert cache.get("session") is not None and not cache.add("session", "new")
+    assert len(writing.result()) == 100 and cache.get("session") == 99

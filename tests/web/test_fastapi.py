@@ -1,3 +1,4 @@
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -147,3 +148,43 @@ def test_an_endpoint_class(cache, browse):
 
     get = browse(Starlette(routes=[Route("/{number}", Page)]), is_asgi=True)
     assert ([get(f"/{number}").text for number in "121"], Page.get.stats().loads) == (list("121"), 2)
+
+
+def test_undeclared_parameters_count_once_something_reads_them(app, get, cache):
+    language = ContextVar("language")
+
+    async def choose_language(request: Request):
+        language.set(request.query_params.get("lang"))
+
+    @app.get("/spoken", dependencies=[Depends(choose_language)])
+    @cached_view(cache, 60)
+    async def spoken():
+        return language.get()
+
+    @app.get("/linked")
+    @cached_view(cache, 60)
+    async def linked(request: Request, page: int = 1):
+        return request.url.include_query_params(page=page + 1).query
+
+    assert [get(f"/spoken{query}").json() for query in ("?lang=fr", "?lang=de", "")] == ["fr", "de", None]
+    links = [get(f"/linked{query}").json() for query in ("", "?f=a&utm_id=1", "?f=b")]
+    assert links == ["page=2", "f=a&page=2", "f=b&page=2"]
+
+
+def test_a_dependencys_headers_are_joined_by_the_views_or_removed(app, get, cache):
+    def stamp(response: Response):
+        response.headers.append("X-Tag", "dependency")
+        response.headers["X-Debug"] = "1"
+
+    @app.get("/", dependencies=[Depends(stamp)])
+    @cached_view(cache, 60)
+    def page(response: Response):
+        response.headers.append("X-Tag", "view")
+        del response.headers["X-Debug"]
+
+    for response in (get("/"), get("/")):
+        assert (response.headers["x-tag"], "x-debug" in response.headers) == ("dependency, view", False)
+
+
+async def test_a_view_that_is_called_directly_just_runs(cache):
+    assert await cached_view(cache, 60)(lambda number: number + 1)(1) == 2

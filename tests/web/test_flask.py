@@ -69,10 +69,16 @@ def test_flask_login_users_get_their_own_pages_and_anonymous_visitors_share(app,
     def page():
         return render_template_string("{{ current_user.id }}")
 
+    @app.get("/plain")
+    @cached_view(cache, 60, public=True)
+    def plain():
+        return render_template_string("same")
+
     users = [cookies_of(get(f"/login/{name}")) for name in ("ann", "bo")]
     assert [get("/", headers).text for headers in users * 2] == ["ann", "bo"] * 2
     assert [get("/", address=f"10.0.0.{n}").text for n in range(3)] == [""] * 3
     assert page.stats().loads == 3
+    assert ({get("/plain", headers).text for headers in users}, plain.stats().loads) == ({"same"}, 1)
 
 
 def test_a_flashed_message_is_shown_once_to_its_owner(app, get, cache):
@@ -136,3 +142,58 @@ def test_a_file_passes_through_with_its_ranges_and_validators(app, get, cache):
     app.get("/")(cached_view(cache, 60, public=True)(lambda: send_file(__file__)))
     assert get("/", {"If-None-Match": get("/").headers["etag"]}).status_code == 304
     assert get("/", {"Range": "bytes=0-5"}).text == "import"
+
+
+def test_what_a_class_keeps_on_self_is_part_of_the_page(app, get, cache):
+    @cached_view(cache, 60, public=True)
+    class Page(MethodView):
+        def __init__(self):
+            self.user = request.headers["X-User"]
+
+        def get(self):
+            return self.user
+
+    app.add_url_rule("/", view_func=Page.as_view("page"))
+    assert ([get("/", {"X-User": user}).text for user in "abab"], cache.stats().loads) == (list("abab"), 2)
+
+
+def test_a_decorator_further_out_still_gets_the_data_to_filter(app, get, cache):
+    def without_secrets(view):
+        def filtered():
+            data, status, headers = view()
+            del data["secret"]
+            return data, status, headers
+
+        return filtered
+
+    view = cached_view(cache, 60)(lambda: ({"name": "x", "secret": "y"}, 200, {"X-Made": "here"}))
+    app.route("/", methods=["GET", "POST"])(without_secrets(view))
+    pages = [get("/", {"Cookie": "id=1"}, method) for method in ("GET", "GET", "POST")]
+    assert [(page.json(), page.headers["x-made"]) for page in pages] == [({"name": "x"}, "here")] * 3
+    assert (pages[1].headers["cache-status"], pages[1].headers["cache-control"]) == (
+        "cachelayer; hit",
+        "private",
+    )
+    assert get("/", {"If-None-Match": pages[1].headers["etag"]}).status_code == 304
+
+
+def test_state_counts_as_it_was_before_the_view_changed_it(app, get, cache):
+    app.before_request(lambda: setattr(g, "notices", request.headers.getlist("X-Notice")))
+    app.get("/")(cached_view(cache, 60, public=True)(lambda: g.notices.pop() if g.notices else "none"))
+    assert [get("/", headers).text for headers in ({"X-Notice": "overdue"}, {})] == ["overdue", "none"]
+
+
+def test_a_row_counts_with_its_columns(app, get, cache):
+    from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+    class Base(DeclarativeBase): ...
+
+    class User(Base):
+        __tablename__ = "user"
+        id: Mapped[int] = mapped_column(primary_key=True)
+        role: Mapped[str]
+
+    roles = iter(["admin", "admin", "guest"])
+    app.before_request(lambda: setattr(g, "user", User(id=1, role=next(roles))))
+    app.get("/")(cached_view(cache, 60)(lambda: g.user.role))
+    assert ([get("/").text for _ in range(3)], cache.stats().loads) == (["admin", "admin", "guest"], 2)

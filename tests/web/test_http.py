@@ -270,6 +270,8 @@ def test_one_views_variants_leave_room_for_the_rest(open_cache, browse, shared_r
         ({"vary": lambda request: 1}, "key="),
         ({"ignore": ["cookies:a"]}, "'cookie:name'"),
         ({"ignore": ["_ga2"]}, "need a prefix"),
+        ({"ignore": ["sate.db"]}, "must start with"),
+        ({"query": ["tab,page"]}, "one name in each item"),
         ({"public": "yes"}, "True or False"),
         ({"tags": "a"}, "list of strings"),
     ],
@@ -281,10 +283,13 @@ def test_bad_options_fail_at_once(cache, options, cure):
 
 def test_robots_txt_closes_query_urls_but_the_named_ones():
     robots = Protego.parse(
-        robots_txt(allow_query=["page"], disallow=["/admin"], sitemap="https://a.org/map.xml")
+        robots_txt(
+            allow_query=["page"], disallow=["/admin", "/s?", "/*.pdf$"], sitemap="https://a.org/map.xml"
+        )
     )
     allowed = ["/", "/agency/7", "/agency/7?page=2"]
     closed = ["/?tab=a", "/a?page=2&sort=x", "/a?sort=x&page=2", "/a?pages=2", "/admin/x", "/admin?page=2"]
+    closed += ["/s?page=1", "/a.pdf?page=1"]
     assert [
         path for path in allowed + closed if robots.can_fetch(f"https://a.org{path}", "Googlebot")
     ] == allowed

@@ -13,6 +13,7 @@ IDENTITIES = {
     "token": (lambda who: {"headers": {"Authorization": who}}, lambda seen: seen.header("Authorization")),
     "unknown header": (lambda who: {"headers": {"X-Api-Key": who}}, lambda seen: seen.header("x-api-key")),
     "agent": (lambda who: {"headers": {"User-Agent": who}}, lambda seen: seen.header("User-Agent")),
+    "listing": (lambda who: {"headers": {"Referer": who}}, lambda seen: seen.headers()["referer"]),
     "analytics": (lambda who: {"headers": {"Cookie": f"_ga={who}"}}, lambda seen: seen.cookie("_ga")),
     "address": (lambda who: {"address": who}, lambda seen: seen.address()),
     "middleware": (lambda who: {"headers": {"X-Real-IP": who}}, lambda seen: seen.who()),

@@ -1,6 +1,8 @@
 """Under real gunicorn and uvicorn with two workers, and through real nginx."""
 
+import html
 import random
+import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -67,6 +69,12 @@ def test_a_crawl_renders_each_page_once_and_an_edit_shows_at_once(dashboard, ser
         pages = concurrently(lambda n: variant(20 * n) if n % 2 else fetch(dashboard, "/"), range(40))
         assert all(name in page.text for page in pages)
     assert "Disallow: /*?" in fetch(dashboard, "/robots.txt").text
+
+
+def test_the_examples_links_lead_to_pages(dashboard):
+    links = set(re.findall(r'href="([^"]+)"', fetch(dashboard, "/agency/1?year=2020&page=2").text))
+    assert {"/agency/1?page=3&amp;year=2020", "/agency/1?year=2020&amp;tab=year"} <= links
+    assert {fetch(dashboard, html.unescape(link)).status for link in links} == {200}
 
 
 def test_chromium_gets_hits_through_nginx(dashboard, tmp_path):

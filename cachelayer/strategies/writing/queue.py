@@ -14,6 +14,7 @@ from cachelayer.backend.journal import Journal, Journals
 from cachelayer.core.calls import Call
 from cachelayer.core.invalidation import invalidate_now
 from cachelayer.core.link import BATCH
+from cachelayer.core.reporter import Figures
 from cachelayer.core.runtime import Runtime, Signal
 from cachelayer.errors import (
     BackendUnavailable,
@@ -72,6 +73,12 @@ class Queue(Rows):
         self._begin_process()
         with suppress(BackendUnavailable):  # Then the first write checks it.
             run(self._journals.blocking.check())
+        self.engine.parts.add(self)
+
+    def figures(self) -> Figures:
+        status = run(self._journal(self.engine.blocking).status())
+        shared = {"backlog": status.backlog, "oldest_seconds": status.age, "dead_letters": status.dead}
+        return Figures("write-behind", self.name, {}, shared)
 
     def _begin_process(self) -> None:
         self._journals, self._lock = self._open_journals(), threading.RLock()

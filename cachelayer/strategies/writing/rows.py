@@ -108,10 +108,7 @@ class Rows(ABC):
     def __init__(self, shape: Shape) -> None:
         self.engine, self.name, self.load, self.policy = shape.engine, shape.name, shape.load, shape.policy
         self._name, self._variant, self._tags = function_name(shape.name), shape.variant, shape.tags
-        with self.engine.lock:
-            self.source, _ = self.engine.functions.setdefault(
-                (self._name, self._variant), (Source(shape.name), None)
-            )
+        self.source, _ = self.engine.register(Source(shape.name), self._variant, None)
 
     def name_of(self, key: object) -> bytes:
         return call_name(self._name, row_key(key))

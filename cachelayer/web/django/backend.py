@@ -14,7 +14,7 @@ from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
 from cachelayer.backend import run
 from cachelayer.cache import Cache
 from cachelayer.config import read_config
-from cachelayer.errors import BackendUnavailable, ConfigError
+from cachelayer.errors import BackendUnavailable, ConfigError, UncacheableValue
 from cachelayer.strategies.changing import DELETE, KEEP_LIFE, LEAVE, MISSING, change
 from cachelayer.units import MAX_SECONDS
 from cachelayer.urls import parse_url
@@ -36,10 +36,11 @@ def _shared_cache(location: Any, options: dict[str, Any], prefix: str) -> Cache:
         "jitter": 0,  # A session must last as long as it was told to.
         "pickle_secret": blake2b(os.fsencode(settings.SECRET_KEY), person=b"cachelayer").digest(),
     }
+    own = {name: value for name, value in options.items() if name not in ("MAX_ENTRIES", "CULL_FREQUENCY")}
     in_url = parse_url(url).options if url else {}
-    chosen = {name: value for name, value in defaults.items() if name not in in_url} | read_config(options)
+    chosen = {name: value for name, value in defaults.items() if name not in in_url} | read_config(own)
     with _lock:
-        if (key := (url, *sorted(chosen.items()))) not in _caches:
+        if (key := repr((url, sorted(chosen.items())))) not in _caches:
             _caches[key] = Cache(**{"url": url, **chosen})
         return _caches[key]
 
@@ -76,11 +77,26 @@ class DjangoCache(BaseCache):
     def set_many(
         self, data: dict[Any, Any], timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
     ) -> list[Any]:
-        made = {self.make_key(key, version): value for key, value in data.items()}
         life = self._life(timeout)
+        if life and not self._engine.backend.replaces_in_one_step:
+            return [
+                key for key, value in data.items() if not self._set_without_a_gap(key, value, life, version)
+            ]
+        made = {self.make_key(key, version): value for key, value in data.items()}
         return (
             [] if (self.cache.set_many(made, life) if life else self.cache.delete_many(made)) else list(data)
         )
+
+    def _set_without_a_gap(self, key: Any, value: Any, life: float, version: int | None) -> bool:
+        """A session that is missing for a moment is a logout."""
+        try:
+            self._change(key, version, lambda old: value, life)
+            return True
+        except (BackendUnavailable, UncacheableValue):
+            self.cache.set(
+                self.make_key(key, version), value, life
+            )  # Drops the old one, or raises the cause.
+            return False
 
     def get_or_set(
         self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None

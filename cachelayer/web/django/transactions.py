@@ -14,6 +14,12 @@ def on_commit(cache: Cache, *, using: str | None = None, wait: bool = False) -> 
     engine = cache._engine
 
     def schedule(send: Postponed) -> None:
-        transaction.on_commit(lambda: run(send(engine.blocking)), using)
+        connection = transaction.get_connection(using)
+        if not connection.in_atomic_block:
+            run(send(engine.blocking))
+            return
+        connection.on_commit(lambda: run(send(engine.blocking)))
+        # First, since a hook that raises cancels those after it, and others may read the cache.
+        connection.run_on_commit.insert(0, connection.run_on_commit.pop())
 
     return postponing(engine, wait, schedule)

@@ -1,25 +1,26 @@
-"""A request to Django, or to Django REST framework."""
+"""A request to Django."""
 
 import inspect
-import re
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.core.exceptions import BadRequest, PermissionDenied, SuspiciousOperation
-from django.http import Http404, HttpRequest, HttpResponse, QueryDict
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase, QueryDict
 from django.http.request import HttpHeaders
 from django.utils import timezone, translation
 from django.utils.functional import LazyObject, SimpleLazyObject, cached_property, empty
 
+from cachelayer.errors import ConfigError
 from cachelayer.web.environ import EnvironVisit
 from cachelayer.web.portraits import portrait
 from cachelayer.web.scope import watched_scope
 from cachelayer.web.visit import Headers, Reply
-from cachelayer.web.watching import ABSENT, SESSION, Watch, disguised, watched_session
+from cachelayer.web.watching import ABSENT, SESSION, Watch, disguised
 
-_PLAIN = {"path", "path_info", "script_name", "content_type", "content_params", "resolver_match", "session"}
+_PLAIN = {"path", "path_info", "script_name", "content_type", "content_params", "resolver_match"}
 _PLAIN |= {"_stream", "_read_started", "_encoding", "_post_parse_error", "_dont_enforce_csrf_checks"}
 _PLAIN |= {
     "POST",
@@ -37,9 +38,13 @@ _STATUSES = ((Http404, 404), (PermissionDenied, 403), (BadRequest, 400), (Suspic
 
 
 class _Headers(HttpHeaders):
-    def __init__(self, environ: Any) -> None:
-        super().__init__(environ)
-        self._environ = environ
+    def __init__(self, environ: Any, show_all: Callable[[], None]) -> None:
+        self._environ, self._show_all = environ, show_all
+
+    @property
+    def _store(self) -> Any:  # type: ignore[override]
+        self._show_all()
+        return vars(HttpHeaders(self._environ))["_store"]
 
     def __getitem__(self, key: str) -> Any:
         return self._environ[self.to_wsgi_name(key.replace("_", "-"))]
@@ -47,6 +52,8 @@ class _Headers(HttpHeaders):
 
 class DjangoVisit(EnvironVisit):
     plumbing: tuple[type, ...] = (HttpRequest,)
+    usual_attributes: Collection[str] = ("args", "kwargs")
+    _has_messages = False
 
     def __init__(self, request: Any, is_async: bool) -> None:
         self.request = self._plain_request = request
@@ -57,18 +64,28 @@ class DjangoVisit(EnvironVisit):
         self.query = query.encode().decode("latin-1") if "scope" in self._attributes else query
         self.path_params = request.resolver_match.kwargs if request.resolver_match else {}
         locale = translation.get_language(), timezone.get_current_timezone_name()
-        self.place = request.scheme, self.server(), self.path, *locale
+        self._language, self.session = locale[0], self._attributes.get(SESSION)
+        # Middleware and `dispatch` may have changed the parameters, and then the view must see theirs.
+        parameters = self._attributes.get("GET")
+        is_changed = parameters is not None and parameters != QueryDict(query, encoding=request.encoding)
+        self._changed_parameters = parameters if is_changed else None
+        changes = portrait(list(request.GET.lists())) if is_changed else None
+        self.place = request.scheme, self.server(), self.path, *locale, changes
         # A user that nothing has asked for would cost a query. If the view does ask, it is noted then.
         user = self._attributes.get("user")
         if user is not None and not _is_unloaded(user) and getattr(user, "is_authenticated", True):
-            self.identity = self.portray(_USER, user) or ()
+            self.identity = portrait(user) or ()
 
     @cached_property
     def _cookies(self) -> Any:
         return self._plain_request.COOKIES
 
     def look_up(self, fact: str) -> object:
-        if fact == SESSION or fact.startswith("request."):
+        if fact == SESSION and self.session is not None:
+            return [dict(self.session.items()), getattr(self.session, "session_key", None)]
+        if fact == _MESSAGES:
+            return len(self._attributes.get("_messages", ()))
+        if fact.startswith("request."):
             return self._attributes.get(fact.removeprefix("request."), ABSENT)
         if fact.startswith("cookie:"):
             return self._cookies.get(fact[7:])
@@ -76,38 +93,28 @@ class DjangoVisit(EnvironVisit):
             return self._attributes.get("scope", {}).get(fact[6:], ABSENT)
         return super().look_up(fact)
 
-    def portray(self, fact: str, value: Any) -> Hashable:
-        if value is ABSENT:
-            return value
-        if fact == _USER and (user := portrait(value)):
-            return user, *(
-                bool(getattr(value, flag, False)) for flag in ("is_active", "is_staff", "is_superuser")
-            )
-        return portrait(
-            dict(value.items()) if fact == SESSION else len(value) if fact == _MESSAGES else value
-        )
+    def is_slow(self, fact: str) -> bool:
+        kind, _, name = fact.partition(".")
+        holder = vars(self.instance) if kind == "self" and self.instance is not None else self._attributes
+        return fact in (SESSION, _MESSAGES) or _is_unloaded(holder.get(name))
 
-    async def digest_of(self, facts: Mapping[str, object]) -> bytes:
-        may_query = SESSION in facts or _MESSAGES in facts or any(map(_is_unloaded, facts.values()))
-        return await self._run(lambda: self.digest_now(facts), may_query)  # type: ignore[no-any-return]
+    async def querying(self, work: Callable[[], Any]) -> Any:
+        return await sync_to_async(work)() if self._is_async else work()
 
-    async def _run(self, work: Callable[[], Any], may_query: bool) -> Any:
-        return await sync_to_async(work)() if may_query and self._is_async else work()
-
-    async def prepare(self) -> None:
-        messages = self._attributes.get("_messages", ())
-        self._has_messages = await self._run(lambda: len(messages) > 0, messages != ())
+    def load_early(self) -> None:
+        super().load_early()
+        self._has_messages = bool(self.look_up(_MESSAGES))
 
     @contextmanager
     def watching(self, watch: Watch) -> Iterator[None]:
-        request, attributes = self._plain_request, self._attributes
+        request, attributes, changed = self._plain_request, self._attributes, self._changed_parameters
         cls, environ = type(request), self.watched_environ(watch, **{_SENDS_CSRF_COOKIE: False})
         shown = {
             "META": environ,
             "environ": environ,
-            "headers": _Headers(environ),
+            "headers": _Headers(environ, partial(self.show_all_headers, environ, watch)),
             "COOKIES": watch.cookies(self._cookies),
-            "GET": QueryDict(watch.query, encoding=request.encoding),
+            "GET": QueryDict(watch.query, encoding=request.encoding) if changed is None else changed,
             "method": "GET",
         }
         if "scope" in attributes:
@@ -119,13 +126,10 @@ class DjangoVisit(EnvironVisit):
             return isinstance(getattr(cls, name, None), cached_property)
 
         def ask(name: str) -> bool:
-            return watch.note(_USER if name == "auser" else f"request.{name}")
+            return watch.note({"auser": _USER, "session": SESSION}.get(name, f"request.{name}"))
 
         try:
-            with (
-                disguised(request, shown, _PLAIN, is_derived, ask),
-                watched_session(attributes.get(SESSION), watch),
-            ):
+            with disguised(request, shown, _PLAIN, is_derived, ask):
                 yield
         finally:
             if environ.get(_SENDS_CSRF_COOKIE):
@@ -145,15 +149,17 @@ class DjangoVisit(EnvironVisit):
 
     async def render(self, view: Callable[[], Any]) -> Any:
         response = self._finalized(await self.call(view))
-        return await self._run(response.render, True) if hasattr(response, "render") else response
+        return await self.querying(response.render) if hasattr(response, "render") else response
 
     def _finalized(self, response: Any) -> Any:
-        if response is None:
-            raise ValueError(f"the view for {self.path} returned None, not an HttpResponse")
+        if not isinstance(response, HttpResponseBase):
+            raise ConfigError(f"a cached view must return an HttpResponse, not {type(response).__name__}")
         return response
 
     def take_apart(self, response: Any) -> Reply:
         headers = [*response.items(), *[("Set-Cookie", "")] * bool(response.cookies)]
+        if (language := translation.get_language()) != self._language and "Content-Language" not in response:
+            headers.append(("Content-Language", language))  # As the middleware would, after the view.
         # Decorators such as `xframe_options_exempt` speak to middleware through attributes.
         extras = [
             (name, value)
@@ -186,43 +192,6 @@ class DjangoVisit(EnvironVisit):
 
     def status_of(self, error: Exception) -> int | None:
         return next((status for kind, status in _STATUSES if isinstance(error, kind)), None)
-
-
-class RestVisit(DjangoVisit):
-    def __init__(self, request: Any, is_async: bool) -> None:
-        super().__init__(request._request, is_async)
-        self.request, self.plumbing = request, (type(request),)
-        media_type = re.sub(r";\s*q=[\d.]*", "", request.accepted_media_type)
-        negotiated = media_type, request.accepted_renderer.format, request.version
-        self.place = self.place, portrait(negotiated)
-        if request.auth is not None:
-            self.identity = self.identity, portrait(request.auth)
-
-    @contextmanager
-    def watching(self, watch: Watch) -> Iterator[None]:
-        with ExitStack() as stack:
-            for name in ("user", "auth") if watch.rules.public else ():
-                if (value := getattr(self.request, name)) is not None:
-                    stack.callback(setattr, self.request, f"_{name}", value)
-                    setattr(self.request, f"_{name}", self._noted_when_used(watch, name))
-            yield stack.enter_context(super().watching(watch))
-
-    def _finalized(self, response: Any) -> Any:
-        view = self.request.parser_context["view"]
-        return view.finalize_response(self.request, response, *view.args, **view.kwargs)
-
-    def _blank(self, body: bytes, status: int, own: Any) -> Any:
-        """DRF's own class, as the view's `finalize_response` will get it."""
-        from rest_framework.response import Response
-
-        response = Response(getattr(own, "data", None), status)
-        response.content = body
-        return response
-
-    def status_of(self, error: Exception) -> int | None:
-        from rest_framework.exceptions import APIException
-
-        return error.status_code if isinstance(error, APIException) else super().status_of(error)
 
 
 def _is_unloaded(value: Any) -> bool:

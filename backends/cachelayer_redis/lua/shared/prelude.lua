@@ -5,6 +5,7 @@
 --   v:<variant>:<key> "<names>\n<their tokens>\n<payload>", valid while all the tokens match
 --   l:<variant>:<key> a lease, "<owner> <since> <deadline>[ waited]", or "pass"
 --   n:<name>          a counter, which never expires
+--   b:<board>         hash: process -> its notice for operators. e:<board> is a sorted set of their ends.
 --   processes         hash: process -> "<applied position> <end of its trust>", and "born" -> a time
 --
 -- Times are the server's, in milliseconds.

@@ -1,0 +1,108 @@
+"""What the command line prints. Names come from other processes, so they can't be trusted with a terminal."""
+
+import json
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from cachelayer.admin.overview import Json
+
+_PROGRESS_EVERY = 2.0
+
+
+def printable(text: object) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+class Console:
+    def __init__(self, as_json: bool) -> None:
+        self.as_json = as_json
+
+    def show(self, content: object, lines: Iterable[str]) -> None:
+        print(json.dumps(content) if self.as_json else "\n".join(map(printable, lines)), flush=True)
+
+    def note(self, text: str) -> None:
+        print(f"cachelayer: {printable(text)}", file=sys.stderr, flush=True)
+
+    def fail(self, text: str) -> None:
+        self.note(text)
+        if self.as_json:
+            self.show({"error": text}, ())
+
+    @contextmanager
+    def progress(self, doing: str) -> Iterator[None]:
+        began, done = time.monotonic(), threading.Event()
+
+        def tell() -> None:
+            while not done.wait(_PROGRESS_EVERY):
+                self.note(f"{doing} ({time.monotonic() - began:.0f} s)")
+
+        threading.Thread(target=tell, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    """Nothing, if there are no rows."""
+    cells = [
+        [f"{cell:,}" if type(cell) is int else printable(cell) for cell in row] for row in (heads, *rows)
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)] if len(cells) > 1 else []
+
+
+def processes(count: int) -> str:
+    return f"{count} process{'es' * (count != 1)}"
+
+
+def figures(part: Json) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {value:,.0f}" for name, value in part["figures"].items())
+
+
+def state_lines(state: Json) -> list[str]:
+    def row(name: str, stats: Json) -> tuple[object, ...]:
+        ratios = [f"{stats[f'{tier}_hit_ratio']:.0%}" for tier in ("local", "shared")]
+        loads = (
+            stats["loads"],
+            f"{1000 * stats['mean_load_seconds']:,.1f}",
+            stats["coalesced"],
+            stats["errors"],
+        )
+        bypassed = ", ".join(f"{reason} {count:,}" for reason, count in stats["bypassed"].items())
+        return name, stats["reads"], *ratios, *loads, stats["mean_result_bytes"], bypassed
+
+    def event(each: Json) -> tuple[str, ...]:
+        targets = ", ".join(" ".join(filter(None, target)) for target in each["targets"])
+        more = f" and {each['count'] - len(each['targets'])} more" * (each["count"] > len(each["targets"]))
+        return f"{max(0, state['at'] - each['at']):,.0f} s ago", targets + more, each["by"]
+
+    heads = (
+        "FUNCTION",
+        "READS",
+        "LOCAL",
+        "SHARED",
+        "LOADS",
+        "LOAD MS",
+        "COALESCED",
+        "ERRORS",
+        "BYTES",
+        "BYPASSED",
+    )
+    live = [
+        (each["process"], each["reads"], each["local_entries"], each["local_bytes"])
+        for each in state["processes"]
+    ]
+    return [
+        f"{state['namespace']} on {state['server']}: {processes(len(live))}",
+        *table(heads, [row(*each) for each in (*state["functions"].items(), ("(all)", state["total"]))]),
+        *table(("PROCESS", "READS", "LOCAL ENTRIES", "LOCAL BYTES"), live),
+        *table(("HOT KEY", "READS"), [(key["name"], key["reads"]) for key in state["hot_keys"]]),
+        *table(
+            ("PART", "NAME", ""), [(part["kind"], part["name"], figures(part)) for part in state["parts"]]
+        ),
+        *table(("INVALIDATED", "WHAT", "BY"), map(event, state["invalidations"][:10])),
+    ]

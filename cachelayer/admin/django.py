@@ -1,0 +1,25 @@
+"""The admin page, for Django."""
+
+from asgiref.sync import async_to_sync, iscoroutinefunction
+from django.http import HttpRequest, HttpResponse
+from django.urls import URLPattern, re_path
+from django.views.decorators.csrf import csrf_exempt
+
+from cachelayer.admin.api import MAX_BODY, Api, Authorize
+from cachelayer.cache import Cache
+
+
+def admin_urls(
+    cache: Cache, *, authorize: Authorize | None = None, token: str | None = None
+) -> list[URLPattern]:
+    """For `path("cache/", include(...))`."""
+    api = Api(cache, authorize, token)
+    ask = async_to_sync(authorize) if authorize and iscoroutinefunction(authorize) else authorize
+
+    @csrf_exempt  # The API has a defence of its own.
+    def admin(request: HttpRequest, path: str) -> HttpResponse:
+        verdict = ask and ask(request)
+        answer = api.answer(request.method or "", path, request.headers, request.read(MAX_BODY + 1), verdict)
+        return HttpResponse(answer.body, status=answer.status, headers=answer.headers)
+
+    return [re_path(r"^(?P<path>.*)$", admin)]

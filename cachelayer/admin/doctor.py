@@ -1,0 +1,70 @@
+"""`cachelayer doctor`: checks of the server and the processes, each with its cure."""
+
+from collections.abc import Iterator
+from statistics import median
+
+from cachelayer.admin.overview import Json
+from cachelayer.admin.service import Admin
+from cachelayer.backend import Finding
+from cachelayer.errors import CacheError
+
+_SLOW = 0.005
+
+
+def examine(admin: Admin) -> Iterator[Finding]:
+    server = admin.about()["server"]
+    try:
+        admin.latency()
+        latency = median(admin.latency() for _ in range(20))
+    except CacheError as error:
+        cure = "Check that the server runs, and the URL's host, port, password and TLS."
+        yield Finding("reachability", "failure", str(error), cure)
+        return
+    yield Finding("reachability", "ok", f"{server} answers")
+    text = f"{1000 * latency:.2f} ms for a round trip from here"
+    if latency < _SLOW:
+        yield Finding("latency", "ok", text)
+    else:
+        yield Finding(
+            "latency", "warning", text, "Move it nearer to the app, or look for slow commands on it."
+        )
+    yield from admin.engine.backend.examine()
+    try:
+        state = admin.state()
+    except CacheError as error:
+        yield Finding("bus", "failure", str(error), "Bring back every node, and see that it takes writes.")
+        return
+    yield _bus(admin, state["processes"])
+    yield from _processes(admin, state)
+
+
+def _bus(admin: Admin, processes: list[Json]) -> Finding:
+    try:
+        feed = admin.engine.backend.subscribe()
+    except CacheError as error:
+        cure = "Allow the channels &<namespace>:*. Until then, invalidations take up to max_staleness."
+        return Finding("bus", "warning", f"subscribing fails: {error}", cure)
+    if feed is None:
+        cure = "For milliseconds rather than max_staleness, give every process bus='redis://…'."
+        return Finding("bus", "ok", "processes poll for invalidations", cure)
+    feed.close()
+    if deaf := [process["process"] for process in processes if not process["hears_messages"]]:
+        cure = "Check their rights to channels, and any proxy in between."
+        return Finding("bus", "warning", f"these get no messages, and poll: {', '.join(deaf[:5])}", cure)
+    return Finding("bus", "ok", "invalidations go out by pub/sub")
+
+
+def _processes(admin: Admin, state: Json) -> Iterator[Finding]:
+    processes = state["processes"]
+    if not processes:
+        cure = "A process is seen once it has used the cache. Give this command the app's URL and namespace."
+        yield Finding("processes", "warning", (state["warnings"] or ["none is running"])[0], cure)
+    elif len({admin.engine.settings.max_staleness, *(process["max_staleness"] for process in processes)}) > 1:
+        cure = "Give them all, and this command, the same: waiting for an invalidation counts on it."
+        yield Finding("processes", "warning", "they differ in max_staleness", cure)
+    else:
+        yield Finding("processes", "ok", f"{len(processes)} answered")
+    for part in state["parts"]:
+        if dead := part["figures"].get("dead_letters"):
+            cure = "See `cachelayer dead-letters`, fix the cause, and add --replay."
+            yield Finding("write-behind", "warning", f"{part['name']!r} has {dead} dead letters", cure)

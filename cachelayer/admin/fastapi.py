@@ -1,0 +1,30 @@
+"""The admin page, for FastAPI and Starlette."""
+
+import inspect
+from typing import Any
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+
+from cachelayer.admin.api import MAX_BODY, Api, Authorize
+from cachelayer.cache import Cache
+
+
+def admin_app(cache: Cache, *, authorize: Authorize | None = None, token: str | None = None) -> Router:
+    """For `app.mount("/cache", ...)`."""
+    api = Api(cache, authorize, token)
+
+    async def admin(request: Request) -> Response:
+        verdict: Any = authorize and await run_in_threadpool(authorize, request)
+        verdict, body = await verdict if inspect.isawaitable(verdict) else verdict, b""
+        async for chunk in request.stream():
+            if len(body := body + chunk) > MAX_BODY:
+                break
+        path = request.path_params["path"]
+        return Response(
+            *await run_in_threadpool(api.answer, request.method, path, request.headers, body, verdict)
+        )
+
+    return Router([Route("/{path:path}", admin, methods=["GET", "POST"])])

@@ -1,0 +1,100 @@
+"""The reports of all processes, checked and added up."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from cachelayer.core.stats import Stats
+
+Json = dict[str, Any]
+
+COUNTERS = [name for name in Stats.__annotations__ if name not in ("bypassed", "functions", "hot_keys")]
+_NUMBER = int | float
+_STATS = {**dict.fromkeys(COUNTERS, _NUMBER), "bypassed": {str: int}}
+_PROCESS = {
+    **dict.fromkeys(["id", "process"], str),
+    **dict.fromkeys(["started", "max_staleness", "undelivered"], _NUMBER),
+    **dict.fromkeys(["hears_messages", "enabled", "is_up"], bool),
+}
+REPORT = {
+    **_PROCESS,
+    "position": int,
+    "total": _STATS,
+    "functions": {str: _STATS},
+    "variants": {str: [str]},
+    "hot_keys": [(str, str, int)],
+    "parts": [(str, str, {str: _NUMBER}, {str: _NUMBER})],
+}
+HISTORY = {
+    "id": str,
+    "is_tool": bool,
+    "events": [{"at": _NUMBER, "by": str, "targets": [(str, str)], "count": int}],
+}
+_HOT_KEYS, _EVENTS = 10, 30
+
+
+def parse(notices: Iterable[bytes], shape: object) -> list[Json]:
+    """Leave out those of another shape, such as another release's."""
+    parsed = []
+    for notice in notices:
+        try:
+            if _fits(value := json.loads(notice, parse_constant=str), shape):
+                parsed.append(value)
+        except (ValueError, RecursionError):
+            continue
+    return parsed
+
+
+def _fits(value: Any, shape: Any) -> bool:
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(_fits(item, shape[0]) for item in value)
+    if isinstance(shape, tuple):
+        return isinstance(value, list) and len(value) == len(shape) and all(map(_fits, value, shape))
+    if not isinstance(shape, dict):
+        return isinstance(value, shape)
+    if not isinstance(value, dict):
+        return False
+    if str in shape:
+        return all(_fits(item, shape[str]) for item in value.values())
+    return all(_fits(value.get(name), inner) for name, inner in shape.items())
+
+
+def add_up(all_stats: list[Json]) -> Json:
+    total: Json = {name: sum(stats[name] for stats in all_stats) for name in COUNTERS}
+    total["largest_result"] = max((stats["largest_result"] for stats in all_stats), default=0)
+    total["bypassed"] = dict(sum((Counter(stats["bypassed"]) for stats in all_stats), Counter()))
+    reads = sum(total[name] for name in ("local_hits", "shared_hits", "coalesced", "stale_served", "loads"))
+    return total | {
+        "reads": reads,
+        "local_hit_ratio": total["local_hits"] / (reads or 1),
+        "shared_hit_ratio": total["shared_hits"] / (reads or 1),
+        "mean_load_seconds": total["load_seconds"] / (total["loads"] or 1),
+        "mean_result_bytes": total["result_bytes"] // (total["results"] or 1),
+    }
+
+
+def overview(reports: list[Json], histories: list[Json]) -> Json:
+    functions, hot_keys, parts = defaultdict(list), Counter[tuple[str, str]](), dict[tuple[str, str], Json]()
+    for report in reports:
+        for name, stats in report["functions"].items():
+            functions[name].append(stats)
+        for kind, text, reads in report["hot_keys"]:
+            hot_keys[kind, text] += reads
+        for kind, name, counts, levels in report["parts"]:
+            figures = parts.setdefault((kind, name), {})
+            figures |= {label: figures.get(label, 0) + count for label, count in counts.items()} | levels
+    events = [event for history in histories for event in history["events"]]
+    return {
+        "total": add_up([report["total"] for report in reports]),
+        "functions": {name: add_up(functions[name]) for name in sorted(functions)},
+        "processes": [
+            {name: report[name] for name in _PROCESS} | add_up([report["total"]])
+            for report in sorted(reports, key=lambda report: report["process"])
+        ],
+        "hot_keys": [
+            {"kind": k, "name": text, "reads": n} for (k, text), n in hot_keys.most_common(_HOT_KEYS)
+        ],
+        "parts": [{"kind": kind, "name": name, "figures": parts[kind, name]} for kind, name in sorted(parts)],
+        "invalidations": sorted(events, key=lambda event: -event["at"])[:_EVENTS],
+    }

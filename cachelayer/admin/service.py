@@ -1,0 +1,153 @@
+"""What operators can ask and do. The command line, the page and the metrics all rest on this."""
+
+import re
+import time
+from collections.abc import Sequence
+from difflib import get_close_matches
+from typing import Any
+
+from cachelayer.admin.overview import HISTORY, REPORT, Json, overview, parse
+from cachelayer.backend import EVERYTHING, Found, Slot, reaches, run
+from cachelayer.cache import Cache
+from cachelayer.core.aging import AgingCall, Takes
+from cachelayer.core.codec import Unreadable, written_at
+from cachelayer.core.invalidation import invalidate_now
+from cachelayer.core.names import describe, function_name, key_name, tag_names
+from cachelayer.core.reporter import HISTORIES, REPORTS, ROLL_CALL, acting_for
+from cachelayer.errors import ConfigError
+
+_ENTRY = re.compile(r"c(?::(?P<function>[!-~]{1,120})|#[0-9a-f]{32}):[0-9a-f]{32}|k#[0-9a-f]{32}")
+
+
+class Admin:
+    """Each method blocks, and raises `BackendUnavailable` if the server can't be reached."""
+
+    def __init__(self, cache: Cache) -> None:
+        if not isinstance(cache, Cache):
+            raise ConfigError(f"give a cachelayer Cache, not {type(cache).__name__}")
+        self.cache, self.engine = cache, cache._engine
+
+    def about(self) -> Json:
+        return {"server": str(self.engine.settings.address), "namespace": self.engine.settings.namespace}
+
+    def latency(self) -> float:
+        began = time.perf_counter()
+        run(self.engine.blocking.store.position())
+        return time.perf_counter() - began
+
+    def roll_call(self, names: Sequence[bytes] = ()) -> list[Json]:
+        """Invalidate the names, and return the report of each process that has applied that."""
+        engine, store = self.engine, self.engine.blocking.store
+        before = run(store.position())
+        run(invalidate_now(engine, engine.blocking, [*names, ROLL_CALL], wait=True))
+        reports = {report["id"]: report for report in parse(run(store.notices(REPORTS)), REPORT)}
+        current = {id_: report for id_, report in reports.items() if reaches(report["position"], before + 1)}
+        if not engine.reporter.is_tool:
+            own = engine.reporter.report(engine)
+            current[own["id"]] = own
+        return list(current.values())
+
+    def _histories(self) -> list[Json]:
+        engine = self.engine
+        own = engine.reporter.history(engine.follower.leases.process)
+        posted = parse(run(engine.blocking.store.notices(HISTORIES)), HISTORY)
+        return [own, *(history for history in posted if history["id"] != own["id"])]
+
+    def _warnings(self, reports: list[Json]) -> list[str]:
+        if reports or not all(history["is_tool"] for history in self._histories()):
+            return []
+        about = self.about()
+        return [
+            f"no process has used the namespace {about['namespace']!r} on {about['server']} lately: "
+            "check the namespace and the database number"
+        ]
+
+    def state(self) -> Json:
+        reports = self.roll_call()
+        health = {"latency_seconds": self.latency(), "warnings": self._warnings(reports), "at": time.time()}
+        return self.about() | health | overview(reports, self._histories())
+
+    def invalidate(
+        self,
+        operator: str,
+        tags: Sequence[str] = (),
+        keys: Sequence[str] = (),
+        functions: Sequence[str] = (),
+        everything: bool = False,
+    ) -> Json:
+        """Return once no process can serve the old values."""
+        names, warnings = tag_names(tags), []
+        for key in keys:
+            names += _names_of_key(key)
+        if functions:
+            known = [name for report in self.roll_call() for name in report["functions"]]
+            for function in functions:
+                names.append(function_name(found := _find_function(function, known)))
+                if found not in known:
+                    nearest = get_close_matches(function, known, n=1, cutoff=0.4)
+                    hint = f": did you mean {nearest[0]!r}?" if nearest else ""
+                    warnings.append(f"no live process has a function called {function!r}{hint}")
+        if everything:
+            names = [EVERYTHING]
+        if not names:
+            raise ConfigError("name a tag, a key or a function to invalidate")
+        token = acting_for.set(operator)
+        try:
+            reports = self.roll_call(names)
+        finally:
+            acting_for.reset(token)
+        return self.about() | {"confirmed": len(reports), "warnings": self._warnings(reports) or warnings}
+
+    def inspect(self, key: str) -> list[Json]:
+        """What is known of a key's entries, but never their values. Each release may have its own."""
+        slots = [Slot(name, b"", (name, EVERYTHING), 1) for name in _names_of_key(key)]
+        if key.startswith("c") and _ENTRY.fullmatch(key):
+            name, function = key.encode(), b"f" + key.encode()[1:-33]
+            variants = {
+                variant
+                for report in self.roll_call()
+                for known, some in report["variants"].items()
+                for variant in some
+                if function_name(known) == function and re.fullmatch("[0-9a-f]{12}", variant)
+            }
+            slots += [
+                Slot(name, variant.encode(), (name, EVERYTHING, function), 1) for variant in sorted(variants)
+            ]
+        owner, store = self.engine.follower.leases.new_owner(), self.engine.blocking.store
+        answers = [(slot, run(store.claim(slot, owner, 0, 0, True))) for slot in slots]
+        return [self._facts(slot, found) for slot, found in answers if isinstance(found, Found)]
+
+    def _facts(self, slot: Slot, found: Found) -> Json:
+        payload, ttl = found.payload, found.ttl
+        try:
+            aging = AgingCall(slot.key, slot.variant, slot.names, 1, self.engine.by_key, None, Takes.ANY)
+            payload, age = aging.open(found)
+            ttl = age.expires_in
+        except Unreadable:  # It has no stamp.
+            pass
+        born, described = written_at(payload), [*map(describe, found.names)]
+        return {
+            "name": described[0][1],
+            "fingerprint": slot.variant.decode(),
+            "age_seconds": None if born is None else max(0, int(time.time()) - born),
+            "ttl_seconds": ttl,
+            "bytes": len(found.payload),
+            "tags": [text for kind, text in described if kind == "tag"],
+            "functions": [text for kind, text in described if kind == "function"],
+        }
+
+
+def _names_of_key(text: str) -> list[bytes]:
+    """Typed text may stand for a string, a number, or the name of an entry as it is shown."""
+    if _ENTRY.fullmatch(text):
+        return [text.encode()]
+    readings: list[Any] = [text, int(text)] if re.fullmatch(r"0|-?[1-9][0-9]{0,30}", text) else [text]
+    return list(map(key_name, readings))
+
+
+def _find_function(given: str, known: list[str]) -> str:
+    """The end of a name will do, if only one has it."""
+    matches = {given} if given in known else {name for name in known if name.endswith(f".{given}")}
+    if len(matches) > 1:
+        raise ConfigError(f"{given!r} could be {' or '.join(sorted(matches))}")
+    return matches.pop() if matches else given

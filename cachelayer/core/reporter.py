@@ -1,0 +1,159 @@
+"""What a process tells operators, on two boards of the server.
+
+Its figures cost nothing until somebody asks, by invalidating the name `ROLL_CALL`. Each process posts them
+before it acknowledges that, so whoever has waited for the invalidation finds them all.
+"""
+
+import json
+import os
+import platform
+import sys
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from math import inf
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from cachelayer.backend import Log, Refused, run
+from cachelayer.core.names import describe
+from cachelayer.core.stats import Stats, collect
+from cachelayer.errors import CacheError
+
+if TYPE_CHECKING:
+    from cachelayer.core.engine import Engine
+
+ROLL_CALL = b"r:"
+REPORTS, HISTORIES = b"reports1", b"histories1"
+MAX_REPORTED_FUNCTIONS = 500
+_REPORT_SECONDS, _MAX_REPORTS = 30, 5000
+_HISTORY_SECONDS, _MAX_HISTORIES = 7 * 86_400, 200
+_EVENTS, _NAMES_PER_EVENT = 10, 5
+_NEWS_EVERY, _SIGN_OF_USE_EVERY = 5.0, 6 * 3600.0
+_PARTS_PATIENCE = 0.25
+
+acting_for: ContextVar[str | None] = ContextVar("cachelayer_operator", default=None)
+
+
+class Figures(NamedTuple):
+    kind: str
+    name: str
+    counts: dict[str, float]
+    """Of this process. They only rise."""
+    levels: dict[str, float]
+    """On the server, so the same from any process."""
+
+
+class Part(Protocol):
+    """Something built on a cache that has figures of its own."""
+
+    def figures(self) -> Figures: ...
+
+
+class Reporter:
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = weakref.ref(engine)  # The follower holds this.
+        self._started = time.time()
+        self._events: tuple[deque[Any], ...] = deque(maxlen=_EVENTS), deque(maxlen=_EVENTS)
+        """Single entries are invalidated so often that they would push out the rest."""
+        self._history_posted = -inf
+        self._asking_parts: threading.Thread | None = None
+        self.is_asked = self.has_news = False
+        self.is_tool = False
+        """An operator's own process, which is no user of the cache."""
+
+    def note_invalidation(self, names: Sequence[bytes]) -> None:
+        if names[0] != ROLL_CALL:
+            event = (
+                time.time(),
+                acting_for.get(),
+                names[:_NAMES_PER_EVENT],
+                len(names) - (names[-1] == ROLL_CALL),
+            )
+            self._events[names[0][:1] in b"kc" and not event[1]].append(event)
+            self.has_news = True
+
+    def answer(self, log: Log, process: bytes) -> None:
+        if self.is_asked and not self.is_tool and (engine := self._engine()):
+            self.is_asked = False
+            self.post_history(log, process, is_urgent=True)
+            with suppress(Refused):
+                report = json.dumps(self.report(engine)).encode()
+                run(log.post(REPORTS, process, report, _REPORT_SECONDS, _MAX_REPORTS))
+
+    def post_history(self, log: Log, process: bytes, is_urgent: bool = False) -> None:
+        """Even an empty one shows that the namespace is in use."""
+        waited = time.monotonic() - self._history_posted
+        has_news = self.has_news and (is_urgent or waited > _NEWS_EVERY)
+        if has_news or (waited > _SIGN_OF_USE_EVERY and not self.is_tool):
+            self.has_news, self._history_posted = False, time.monotonic()
+            with suppress(Refused):
+                history = json.dumps(self.history(process)).encode()
+                run(log.post(HISTORIES, process, history, _HISTORY_SECONDS, _MAX_HISTORIES))
+
+    def history(self, process: bytes) -> dict[str, Any]:
+        events = [
+            {
+                "at": at,
+                "by": f"{operator}, from {_whoami()}" if operator else _whoami(),
+                "targets": [describe(name) for name in names if name != ROLL_CALL],
+                "count": count,
+            }
+            for kept in self._events
+            for at, operator, names, count in kept.copy()
+        ]
+        return {"id": process.decode(), "is_tool": self.is_tool, "events": events}
+
+    def report(self, engine: "Engine") -> dict[str, Any]:
+        stats, variants = collect(engine), dict[str, list[str]]()
+        with engine.lock:
+            for name, variant, _ in engine.functions:
+                variants.setdefault(name, []).append(variant.decode())
+        busiest = sorted(stats.functions.items(), key=lambda pair: -_reads(pair[1]))[:MAX_REPORTED_FUNCTIONS]
+        return {
+            "id": engine.follower.leases.process.decode(),
+            "process": _whoami(),
+            "started": self._started,
+            "position": engine.local.position,
+            "hears_messages": engine.follower.hears_messages,
+            "max_staleness": engine.settings.max_staleness,
+            "enabled": engine.is_on,
+            "is_up": not engine.link.down,
+            "undelivered": len(engine.link.undelivered),
+            "total": _counters(stats),
+            "functions": {name: _counters(each) for name, each in busiest},
+            "variants": {name: variants.get(name, []) for name, _ in busiest},
+            "hot_keys": [(*describe(name.encode()), reads) for name, reads in stats.hot_keys],
+            "parts": self._parts(engine),
+        }
+
+    def _parts(self, engine: "Engine") -> list[Figures]:
+        """They may ask another server, for which heartbeats mustn't wait long."""
+        parts, found = list(engine.parts), []
+
+        def ask() -> None:
+            for part in parts:
+                with suppress(CacheError):
+                    found.append(part.figures())
+
+        if parts and not (self._asking_parts and self._asking_parts.is_alive()):
+            self._asking_parts = thread = threading.Thread(target=ask, name="cachelayer-job", daemon=True)
+            thread.start()
+            thread.join(_PARTS_PATIENCE)
+        return found.copy()
+
+
+def _whoami() -> str:
+    program = os.path.basename((sys.argv or [""])[0].removesuffix("/__main__.py")) or "python"
+    return f"{program} {os.getpid()} on {platform.node()}"
+
+
+def _reads(stats: Stats) -> int:
+    return stats.local_hits + stats.shared_hits + stats.loads
+
+
+def _counters(stats: Stats) -> dict[str, Any]:
+    return {name: value for name, value in vars(stats).items() if name not in ("functions", "hot_keys")}

@@ -1,0 +1,115 @@
+"""A request to Django REST framework."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from django.utils.functional import cached_property
+from rest_framework.exceptions import APIException
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from cachelayer.web.django.visits import DjangoVisit
+from cachelayer.web.portraits import portrait
+from cachelayer.web.watching import Watch, disguised
+
+_PLAIN = {
+    "_request",
+    "parsers",
+    "authenticators",
+    "negotiator",
+    "parser_context",
+    "_data",
+    "_files",
+    "_full_data",
+}
+_PLAIN |= {
+    "_content_type",
+    "_stream",
+    "accepted_renderer",
+    "accepted_media_type",
+    "version",
+    "versioning_scheme",
+}
+_USUAL = {"args", "kwargs", "headers", "format_kwarg", "action", "action_map", "basename", "detail"}
+_USUAL |= {"name", "suffix", "description", "_negotiator"}
+_FACTS = {"_user": "request.user", "_auth": "request.auth", "_authenticator": "request.auth"}
+
+
+class _Replay(Response):  # type: ignore[misc]
+    """Rendered already, unless code further out takes its `data`, which it may change."""
+
+    status_code: int
+    _is_sent = False
+
+    def __init__(self, body: bytes, status: int, own: Any) -> None:
+        super().__init__(status=status)
+        self.content, self._own = body, own
+        del self._data
+
+    @cached_property
+    def _data(self) -> Any:
+        if self._own is not None:
+            return getattr(self._own, "data", None)
+        is_json = re.search(r"[/+]json", self.headers.get("Content-Type", ""))
+        return json.loads(self._container[0]) if is_json else {} if self.status_code == 304 else None
+
+    @property
+    def data(self) -> Any:
+        self._render_again_if(self._data is not None)
+        return self._data
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        self._data = value
+        self._render_again_if(hasattr(self, "_own"))
+
+    def _render_again_if(self, is_needed: bool) -> None:
+        if is_needed and not self._is_sent and self.status_code != 304:
+            self._is_rendered = False
+            self.headers.pop("ETag")
+
+    def render(self) -> Any:
+        self._is_sent = True
+        return super().render()
+
+
+class RestVisit(DjangoVisit):
+    usual_attributes = _USUAL
+
+    def __init__(self, request: Any, is_async: bool) -> None:
+        super().__init__(request._request, is_async)
+        self.request, self.plumbing, self._own = request, (type(request),), vars(request)
+        self.instance = request.parser_context["view"]
+        media_type = re.sub(r";\s*q=[\d.]*", "", request.accepted_media_type)
+        self.place = self.place, portrait((media_type, request.accepted_renderer.format, request.version))
+        if request.auth is not None:
+            self.identity = self.identity, portrait(request.auth)
+
+    def look_up(self, fact: str) -> object:
+        name = fact.removeprefix("request.")
+        return self._own[name] if name != fact and name in self._own else super().look_up(fact)
+
+    @contextmanager
+    def watching(self, watch: Watch) -> Iterator[None]:
+        def ask(name: str) -> bool:
+            """What it lacks, it asks of Django's request."""
+            return name in self._own and watch.note(_FACTS.get(name, f"request.{name}"))
+
+        is_public = watch.rules.public
+        shown = {"_user": self._noted_when_used(watch, "user")} if is_public and self.request.user else {}
+        plain = _PLAIN if is_public else {*_PLAIN, *_FACTS}
+        with super().watching(watch), disguised(self.request, shown, plain, lambda name: False, ask):
+            yield
+
+    def _finalized(self, response: Any) -> Any:
+        """The view's own `finalize_response` comes later, for a hit too."""
+        return APIView.finalize_response(self.instance, self.request, response)
+
+    def _blank(self, body: bytes, status: int, own: Any) -> Any:
+        return _Replay(body, status, own)
+
+    def status_of(self, error: Exception) -> int | None:
+        return error.status_code if isinstance(error, APIException) else super().status_of(error)

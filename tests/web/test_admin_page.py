@@ -1,0 +1,186 @@
+import json
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver import Keys
+
+from cachelayer import ConfigError
+from cachelayer.admin.django import admin_urls
+from cachelayer.admin.fastapi import admin_app
+from cachelayer.admin.flask import admin_blueprint
+from cachelayer_conformance.races import eventually
+from tests.support.web_servers import chromium_options, fetch
+from tests.web.conftest import TOKEN
+from tests.web.sites import FRAMEWORKS
+
+BEARER = {"Authorization": f"Bearer {TOKEN}"}
+HTML = "<img src=x onerror=\"document.title='owned'\"> & <b>bold</b>"
+
+
+@pytest.fixture(params=["flask", "fastapi", "django", "django-async"])
+def mount(request, browse):
+    from django.urls import include
+
+    def mount(cache, **guard):
+        site = FRAMEWORKS[request.param]()
+        if request.param == "flask":
+            site.app.register_blueprint(admin_blueprint(cache, **guard), url_prefix="/cache")
+        elif request.param == "fastapi":
+            site.app.mount("/cache", admin_app(cache, **guard))
+        else:
+            site.route("cache/", include(admin_urls(cache, **guard)))
+        return browse(site.app, site.is_asgi)
+
+    return mount
+
+
+def test_it_cannot_be_mounted_without_a_guard(mount, cache):
+    for guard in ({}, {"token": ""}, {"token": "short"}, {"authorize": True}):
+        with pytest.raises(ConfigError):
+            mount(cache, **guard)
+
+
+def test_a_token_guards_everything(mount, cache):
+    get = mount(cache, token=TOKEN)
+    cache.set("key", "a secret value", 60, tags=[HTML])
+    for wrong in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": TOKEN}):
+        answers = [get("/cache/", wrong), get("/cache/api/state", wrong)]
+        answers.append(get("/cache/api/invalidate", wrong, "POST", json={"everything": True}))
+        assert [answer.status_code for answer in answers] == [401] * 3
+    assert get("/cache/api/invalidate?everything=1", BEARER).status_code == 405
+    for junk in (
+        b"",
+        b"{}",
+        b'{"tags": "a"}',
+        b'{"tags": []}',
+        b'{"everything": "no"}',
+        b"[" * 60_000,
+        b" " * 99_999,
+    ):
+        assert get("/cache/api/invalidate", BEARER, "POST", content=junk).status_code == 400
+    assert cache.get("key") and "secret" not in get("/cache/api/state", BEARER).text
+    assert get("/cache/api/invalidate", BEARER, "POST", json={"tags": [HTML]}).json()["confirmed"] == 1
+    assert cache.get("key") is None
+    assert get("/cache/api/state", BEARER).json()["invalidations"][0]["targets"] == [["tag", HTML]]
+
+
+def test_with_authorize_a_change_needs_proof_that_it_comes_from_the_page(mount, cache):
+    async def authorize(request):
+        return {"id=ann": "ann", "id=odd": object()}.get(request.headers.get("Cookie"))
+
+    get, ann = mount(cache, authorize=authorize), {"Cookie": "id=ann"}
+    assert [get("/cache/", who).status_code for who in ({}, {"Cookie": "id=odd"}, ann)] == [403, 403, 200]
+    proofs = [{}, {"X-Cachelayer": "1", "Origin": "http://evil.example"}]
+    proofs += [{"X-Cachelayer": "1", "Sec-Fetch-Site": "same-site"}]
+    proofs += [{"X-Cachelayer": "1", "Origin": "http://example.org"}]
+    answers = [
+        get("/cache/api/invalidate", ann | proof, "POST", json={"everything": True}) for proof in proofs
+    ]
+    assert [answer.status_code for answer in answers] == [403, 403, 403, 200]
+    (event,) = get("/cache/api/state", ann).json()["invalidations"]
+    assert event["by"].startswith("ann, from ")
+
+
+def test_a_dead_server_gives_503(mount, open_cache, server):
+    get = mount(open_cache(server.url), token=TOKEN)
+    server.kill()
+    answers = [
+        get("/cache/api/state", BEARER),
+        get("/cache/api/invalidate", BEARER, "POST", json={"tags": ["a"]}),
+    ]
+    assert [(answer.status_code, server.address in answer.json()["error"]) for answer in answers] == [
+        (503, True)
+    ] * 2
+    assert get("/cache/", BEARER).status_code == 200
+
+
+def test_the_page_alone_listens_on_loopback_and_serves_metrics(shared_redis, open_cache, namespace):
+    open_cache(shared_redis.url).get_or_load("key", list, 60)
+    arguments = [
+        "admin",
+        "--url",
+        shared_redis.url,
+        "--namespace",
+        namespace,
+        "--port",
+        "0",
+        "--metrics",
+        "--json",
+    ]
+    with subprocess.Popen(
+        [sys.executable, "-m", "cachelayer", *arguments], stdout=subprocess.PIPE
+    ) as process:
+        try:
+            url, token = json.loads(process.stdout.readline())["url"].split("/#token=")
+            alone = SimpleNamespace(port=int(url.removeprefix("http://127.0.0.1:")))
+            bearer = {"Authorization": f"Bearer {token}"}
+            assert [fetch(alone, path).status for path in ("/", "/metrics", "/api/state")] == [401] * 3
+            assert (
+                json.loads(fetch(alone, "/api/invalidate", bearer, body='{"keys": ["key"]}').text)[
+                    "confirmed"
+                ]
+                == 1
+            )
+            loads = f'cachelayer_loads_total{{cache="{namespace}",function="(other)"}} 1.0'
+            assert loads in fetch(alone, "/metrics", bearer).text
+        finally:
+            process.terminate()
+    assert process.returncode == 0
+
+
+@pytest.fixture
+def chromium(tmp_path):
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    for option in chromium_options(tmp_path / "profile"):
+        options.add_argument(option)
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
+        yield browser
+
+
+def test_an_operator_invalidates_a_tag_by_keyboard_in_chromium(dashboard, chromium, server):
+    def text(id_):
+        return chromium.find_element("id", id_).text
+
+    def pages():
+        with ThreadPoolExecutor(8) as pool:
+            return list(pool.map(lambda n: fetch(dashboard, "/agency/3").text, range(60)))
+
+    def state():
+        return json.loads(fetch(dashboard, "/cache/api/state", BEARER).text)
+
+    eventually(lambda: pages() and sum(each["local_hits"] > 0 for each in state()["processes"]) == 2)
+    with closing(sqlite3.connect(os.environ["DASHBOARD_DATABASE"])) as db, db:
+        db.execute("UPDATE agency SET name = 'Harbour' WHERE id = 3")
+    assert not any("Harbour" in page for page in pages())
+
+    chromium.get(f"{dashboard.url}/cache")
+    eventually(lambda: "token is missing or wrong" in text("health"))
+    chromium.find_element("id", "token").send_keys(TOKEN, Keys.ENTER)
+    eventually(lambda: "dashboard.agency" in text("functions"))
+    for tag in ("agency:3", HTML):
+        chromium.find_element("id", "name").clear()
+        chromium.find_element("id", "kind").send_keys(Keys.TAB, tag, Keys.ENTER)
+        eventually(lambda tag=tag: text("result") == f"Invalidated {tag}; 2 processes confirmed.")
+        eventually(lambda tag=tag: tag in text("invalidations"))
+    assert all("Harbour" in page for page in pages())
+    assert (chromium.title, chromium.find_elements("css selector", "img, b")) == ("cachelayer", [])
+
+    chromium.execute_cdp_cmd(
+        "Emulation.setDeviceMetricsOverride",
+        {"width": 360, "height": 740, "deviceScaleFactor": 2, "mobile": True},
+    )
+    assert chromium.execute_script("return document.documentElement.scrollWidth") == 360
+    errors = [entry["message"] for entry in chromium.get_log("browser") if entry["level"] == "SEVERE"]
+    assert [error for error in errors if "401" not in error] == []
+    server.kill()
+    eventually(lambda: "No figures" in text("health"))
