@@ -6,7 +6,19 @@ from importlib import import_module
 
 from tests.support.servers import RedisServer
 
-PARTS = ["local", "shared", "nodes", "stampede", "strategies", "views", "kills", "hit_ratio", "memory"]
+PARTS = [
+    "local",
+    "shared",
+    "nodes",
+    "stampede",
+    "strategies",
+    "views",
+    "operating",
+    "traffic",
+    "kills",
+    "hit_ratio",
+    "memory",
+]
 
 with RedisServer() as server:
     redis_version = server.client.info()["redis_version"]

@@ -53,3 +53,8 @@ def _timer(statement, names, callers):
         return (time.perf_counter() - began) / count
 
     return seconds_per_call
+
+
+def seconds_per_call(statement, names, callers=1):
+    timer = _timer(statement, names, callers)
+    return min(timer(max(3, 300 // callers)) for _ in range(5))

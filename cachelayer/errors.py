@@ -37,5 +37,13 @@ class CircuitOpen(Overloaded):
     """The origin has been failing, so its circuit breaker refuses calls."""
 
 
+class LockTimeout(CacheError, TimeoutError):
+    """Another held the lock for as long as the caller would wait."""
+
+
+class LockLost(CacheError):
+    """A lock ended before its holder released it, so another may have held it too."""
+
+
 class FlushTimeout(CacheError, TimeoutError):
     """Some writes are still unsaved. They stay in the journal."""

@@ -19,7 +19,7 @@ class Clock:
         return self.now
 
     def advance(self, duration: Duration) -> None:
-        self.now += to_seconds(duration, "duration")
+        self.now += to_seconds(duration, "duration") if duration else 0
 
     @contextmanager
     def as_default(self) -> Iterator["Clock"]:
@@ -35,9 +35,14 @@ class Clock:
 def disabled(cache: Cache) -> Iterator[None]:
     """In the block, and in all threads, every call runs its function and nothing is stored."""
     engine = cache._engine
-    was_on = engine.is_on
-    engine.switch(False)
+
+    def count(change: int) -> None:
+        with engine.lock:
+            engine.pauses += change
+            engine.switch(engine.settings.enabled and not engine.pauses)
+
+    count(1)
     try:
         yield
     finally:
-        engine.switch(was_on)
+        count(-1)

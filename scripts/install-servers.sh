@@ -9,13 +9,14 @@ has redis-server || missing="redis-server"
 for program in memcached nginx chromium; do
     has $program || missing="$missing $program"
 done
+has etcd || missing="$missing etcd-server"
 has chromedriver || missing="$missing chromium-driver"
 [ -n "$missing" ] || exit 0
 
 sudo=sudo
 [ "$(id -u)" = 0 ] && sudo=
 echo "Installing what is missing with the system's package manager:" $missing
-elsewhere=$(echo $missing | sed 's/redis-server/redis/; s/chromium-driver/chromedriver/')
+elsewhere=$(echo $missing | sed 's/-server//g; s/chromium-driver/chromedriver/')
 if has apt-get; then
     $sudo apt-get update -qq
     $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing

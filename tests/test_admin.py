@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -12,15 +13,16 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from prometheus_client import CollectorRegistry
 
-from cachelayer import Cache, CircuitBreaker, WriteBehind
+from cachelayer import BackendUnavailable, Cache, CircuitBreaker, WriteBehind
 from cachelayer.admin import console, metrics
 from cachelayer.admin.cli import main
 from cachelayer.admin.opentelemetry import observe
 from cachelayer.admin.prometheus import CacheCollector
+from cachelayer.admin.service import Admin
 from cachelayer.backend import run
 from cachelayer.core.reporter import HISTORIES, REPORTS
 from cachelayer.testing import Clock, disabled
-from cachelayer_conformance.races import eventually
+from cachelayer_conformance.races import eventually, start
 from tests.support.deployments import Memcached
 from tests.support.servers import RedisServer, free_port
 
@@ -45,8 +47,8 @@ def command(capsys, namespace):
 
 @pytest.fixture
 def worker(open_cache, origin):
-    def worker(url):
-        cache = open_cache(url)
+    def worker(url, **options):
+        cache = open_cache(url, **options)
 
         @cache.cached("10m", tags=["agency:{number}"], name="shop.agency", stale_if_error="1h")
         def agency(number):
@@ -109,7 +111,12 @@ def test_exit_codes_are_honest(shared_redis, worker, command):
     app.agency(1)
     misspelt = command(url, "invalidate", "--function", "shop.agencies")
     assert (misspelt.code, "did you mean 'shop.agency'" in misspelt.err) == (3, True)
-    for refused in (["clear"], ["invalidate"]):
+    for refused in (
+        ["clear"],
+        ["invalidate"],
+        ["invalidate", "--tag", ""],
+        ["invalidate", "--key", "s:a1a1a1a1…"],
+    ):
         assert command(url, *refused).code == 2
     assert app.agency.stats().local_entries == 1
     app.cache.close()
@@ -199,6 +206,10 @@ def test_write_behind_from_the_command_line(shared_redis, open_cache, command, n
         assert command(url, "backlog").parts[0]["figures"]["backlog"] == 2
         assert not table.flush()
     letters = command(url, "dead-letters", "scores", "--journal", journal)
+    assert letters.dead_letters == [{"key": "'bad'", "write": "put", "error": "ValueError"}]
+    assert command(url, "backlog", "scroes", "--journal", journal).code == 3
+    sqlite3.connect(tmp_path / "journaltypo").close()
+    letters = command(url, "dead-letters", "scores", "--journal", journal, "--messages")
     assert [(each["key"], "no such player" in each["error"]) for each in letters.dead_letters] == [
         ("'bad'", True)
     ]
@@ -221,9 +232,11 @@ def test_write_behind_from_the_command_line(shared_redis, open_cache, command, n
 
 def test_watch_repeats_until_it_is_interrupted(shared_redis, worker, namespace):
     worker(url := with_options(shared_redis.url)).agency(1)
+    # A job in the background inherits an ignored SIGINT.
+    script = "import signal as s; s.signal(s.SIGINT, s.default_int_handler); import cachelayer.admin.cli as c"
     arguments = [
-        "-m",
-        "cachelayer",
+        "-c",
+        f"{script}; raise SystemExit(c.main())",
         "stats",
         "--url",
         url,
@@ -316,3 +329,44 @@ def test_caching_can_be_turned_off_and_invalidations_still_go_out(url, connect, 
     assert (read(), origin.loads) == ("old", 3)
     off = open_cache(with_options(url, "enabled=false"))
     assert [off.get_or_load("number", lambda n=n: n, 60) for n in (1, 2)] == [1, 2]
+
+
+def test_overlapping_blocks_keep_caching_off_and_calls_apart(open_cache, origin):
+    cache = open_cache("memory://")
+    first, second, read = disabled(cache), disabled(cache), cache.cached(60)(lambda: origin.read())
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        gate = origin.pause()
+        slow = start(read)
+        gate.wait()
+        read()
+        gate.open()
+        slow.result()
+    assert (read(), read(), origin.loads) == ("old", "old", 3)
+
+
+def test_an_exporter_is_no_user_of_the_cache(shared_redis, open_cache, command):
+    url = with_options(shared_redis.url)
+    (readings,) = metrics.readings_of([open_cache(url)], all_processes=True)
+    assert (readings.read()[metrics.PROCESSES, ()], command(url, "stats").code) == (0, 3)
+
+
+def test_a_forked_child_counts_from_zero():
+    script = """if True:
+        import os, cachelayer
+        (cache := cachelayer.Cache("memory://")).cached(60)(lambda: 1)()
+        raise SystemExit(cache.stats().loads if os.fork() == 0 else os.wait()[1])"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_an_invalidation_that_fails_is_replayed(server, worker, origin):
+    app = worker(server.url, timeout=0.3)
+    app.agency(1)
+    server.freeze()
+    with pytest.raises(BackendUnavailable):
+        Admin(app.cache).invalidate("ann", functions=["agency"])
+    origin.value = "new"
+    server.thaw()
+    eventually(lambda: not app.cache._engine.link.undelivered and not app.cache._engine.link.down)
+    assert app.agency(1) == "new"

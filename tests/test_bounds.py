@@ -18,6 +18,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.parametrize("url", ["memory", "redis"], indirect=True)  # The other servers leave the same heap.
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_heap_growth_stays_near_local_bytes(open_cache, url, shape):
     limit = 1_000_000

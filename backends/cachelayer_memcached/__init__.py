@@ -6,8 +6,10 @@ from cachelayer.backend import Backend, Context, Finding, Store, Subscription
 from cachelayer.backend.partitioned import PartitionedStore
 from cachelayer.backend.threaded import in_threads
 from cachelayer.backend.tls import TLS_OPTIONS
+from cachelayer.backend.traffic import Traffic
 from cachelayer.errors import ConfigError
 from cachelayer_memcached.health import examine
+from cachelayer_memcached.limits import MemcachedLimits
 from cachelayer_memcached.log import MemcachedLog
 from cachelayer_memcached.nodes import Nodes
 
@@ -34,8 +36,10 @@ class MemcachedBackend(Backend):
         if self._pid != os.getpid():
             self._begin_process()
         bus = self.context.bus
-        log = bus.open(blocking=True) if bus else MemcachedLog(self._nodes, self.context.max_staleness)
-        store = PartitionedStore(self._nodes, log, self._fences)
+        redis = bus.open(blocking=True) if bus else None
+        log = redis or MemcachedLog(self._nodes, self.context.max_staleness)
+        traffic = redis.traffic if redis else Traffic(MemcachedLimits(self._nodes))
+        store = PartitionedStore(self._nodes, log, self._fences, traffic)
         return store if blocking else in_threads(store)
 
     def examine(self) -> list[Finding]:

@@ -22,6 +22,10 @@ from cachelayer.backend import (
     Store,
     Write,
 )
+from cachelayer.backend.local_limits import LocalLimits
+from cachelayer.backend.local_rooms import LocalRooms
+from cachelayer.backend.traffic import Traffic
+from cachelayer_memory.locks import MemoryLocks
 
 _LOG_NAMES = 1000
 _ITEM_BYTES = 420  # Measured: an item's share of the LRU's tables.
@@ -58,6 +62,7 @@ class MemoryStore(Store):
         self._counters: dict[bytes, int] = {}
         self._position = self._log_starts = 1
         self._listeners: list[WeakMethod[Callable[[Message], object]]] = []
+        self.traffic = Traffic(LocalLimits(clock), LocalRooms(clock), MemoryLocks(clock, self._publish))
 
     def add_listener(self, listener: Callable[[Message], object]) -> None:
         with self._lock:

@@ -3,6 +3,7 @@
 import secrets
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 from zlib import crc32
 
@@ -12,6 +13,7 @@ from cachelayer.backend import Backend, Context, Finding, Refused, Store, Subscr
 from cachelayer.backend.journal import Journals, JournalTerms
 from cachelayer.backend.partitioned import PartitionedStore
 from cachelayer.backend.partitions import Item, Partitions
+from cachelayer.backend.traffic import Traffic
 from cachelayer.errors import BackendUnavailable
 from cachelayer_redis import health, scripts
 from cachelayer_redis.feed import Feed
@@ -21,6 +23,7 @@ from cachelayer_redis.server import Command, Server, pack_command
 from cachelayer_redis.standalone import RedisBackend
 from cachelayer_redis.store import RedisStore, milliseconds
 from cachelayer_redis.topology import LOG, PARTITIONS, Topology
+from cachelayer_redis.traffic import open_traffic
 from cachelayer_redis.transports import Transports
 
 _REDIRECTS = 4
@@ -134,6 +137,17 @@ class ClusterPartitions(Partitions):
         """This is also the log's transport. A redirect goes by the first command: any other is a `WAIT`."""
         return await self._send(LOG, packed, count)
 
+    def traffic(self) -> Traffic:
+        routes = [(prefix, partial(self._send, partition)) for partition, prefix in enumerate(self._prefixes)]
+
+        def raise_errors(replies: list[Any]) -> None:
+            if isinstance(replies[0], Exception):
+                raise self._refusal(replies[0])
+
+        return open_traffic(
+            lambda name: routes[self.place(name.encode())], self._topology.cluster.channel, raise_errors
+        )
+
     def _pack(self, partition: int, command: str, key: bytes, *arguments: object) -> bytes:
         return pack_command((command, self._prefixes[partition] + key, *arguments))
 
@@ -231,7 +245,10 @@ class ClusterBackend(Backend):
         home, routed = self._home(), Transports(blocking)
         routed[home] = partitions
         return PartitionedStore(
-            partitions, RedisStore(home, self.context, routed, topology.seen), self._fences
+            partitions,
+            RedisStore(home, self.context, routed, topology.seen),
+            self._fences,
+            partitions.traffic(),
         )
 
     def open_journals(self, terms: JournalTerms) -> Journals:

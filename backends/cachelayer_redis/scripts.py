@@ -5,8 +5,8 @@ from importlib.resources import files
 
 
 class Script:
-    def __init__(self, name: str, *shared: str) -> None:
-        paths = [*(f"shared/{part}" for part in ("prelude", *shared)), name]
+    def __init__(self, name: str, *shared: str, has_prelude: bool = True) -> None:
+        paths = [*(f"shared/{part}" for part in ("prelude",) * has_prelude + shared), name]
         self.text = b"\n".join((files("cachelayer_redis") / f"lua/{path}.lua").read_bytes() for path in paths)
         self.sha = sha1(self.text, usedforsecurity=False).hexdigest().encode()
 
@@ -27,6 +27,11 @@ CLUSTER_CONNECT = Script("cluster_connect")
 CLUSTER_TOKENS = Script("cluster_tokens", "writes")
 CLUSTER_SWAP = Script("cluster_swap")
 CONFIRMED = Script("confirmed", "processes")
+
+LIMIT = Script("traffic/limit", has_prelude=False)
+ROOM = Script("traffic/room")
+ACQUIRE = Script("traffic/acquire")
+EXTEND = Script("traffic/extend", "leases")
 
 JOURNAL_APPEND = Script("journal/append", "journal", "invalidations")
 JOURNAL_STATUS = Script("journal/status", "journal")

@@ -23,6 +23,7 @@ from cachelayer_redis import scripts
 from cachelayer_redis.replicas import Replicas, Seen
 from cachelayer_redis.scripts import Script
 from cachelayer_redis.server import Server, pack_command
+from cachelayer_redis.traffic import open_traffic
 from cachelayer_redis.transports import Transports
 
 _MAX_VARIANTS = 10_000
@@ -47,6 +48,8 @@ class RedisStore(Store):
         self._values, self._tokens = server.prefix + b"v:", server.prefix + b"t:"
         self._wants_ttl = context.keeps_local_copies
         self._trust = context.max_staleness
+        route = server.prefix, self._transport.execute
+        self.traffic = open_traffic(lambda name: route, server.channel, self._raise_errors)
         self._read_by_script: set[bytes] = set()
         """The variants whose last entry had more names than its reader knew."""
 

@@ -12,6 +12,14 @@ _EXIT_CODES = """exit codes: 0 done; 1 the server or a check failed, or there is
 2 bad arguments or settings; 3 done, but nobody seems to use that namespace or function"""
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print(version("cachelayer"))
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
     common.add_argument("--url", help="the cache's server (default: $CACHELAYER_URL)")
@@ -19,6 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     common.add_argument("--config", metavar="FILE", help="a TOML file of settings")
     common.add_argument("--json", action="store_true", help="print JSON")
     parser = argparse.ArgumentParser(prog="cachelayer", parents=[common], epilog=_EXIT_CODES)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, about: str) -> Any:
@@ -44,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command("dead-letters", "list the writes that write-behind gave up")
     add("name")
     add("--journal", metavar="URL", help="if it isn't on the cache's server")
+    add("--messages", action="store_true", help="show the errors' messages, which may quote values")
     add("--replay", action="store_true", help="put them all back in the queue")
     add("--discard", action="store_true", help="drop them all for good; needs --yes")
     add("--yes", action="store_true")

@@ -6,14 +6,16 @@ import os
 import pkgutil
 import secrets
 import signal
+import sqlite3
 import sys
 import threading
 import time
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from cachelayer.admin import doctor
@@ -22,6 +24,7 @@ from cachelayer.admin.overview import Json
 from cachelayer.admin.service import Admin
 from cachelayer.cache import Cache
 from cachelayer.config import read_config, resolve
+from cachelayer.core.names import without_secrets
 from cachelayer.errors import BackendUnavailable, CacheError, ConfigError
 from cachelayer.strategies.writing.behind import WriteBehind
 from cachelayer.units import to_seconds
@@ -55,7 +58,7 @@ class Commands:
             raise ConfigError("memory:// lives inside one process: mount the admin page in that one")
         options["enabled"] = True  # Or `inspect` would find nothing.
         cache = Cache(url, **options)
-        cache._engine.reporter.is_tool = True
+        cache._engine.reporter.role = "tool"
         self._cleanup.callback(_close, cache)
         return Admin(cache)
 
@@ -108,9 +111,10 @@ class Commands:
 
     def inspect(self) -> int:
         if not (entries := self._admin.inspect(self._given.key)):
-            raise CacheError(
-                "there is no such entry. One of a function is found only while a process has that function"
-            )
+            hints = self._admin.warnings([]) or [
+                "a function's is found only while a process has that function"
+            ]
+            raise CacheError(f"there is no such entry: {hints[0]}")
         lines = []
         for entry in entries:
             ttl, age = entry["ttl_seconds"], entry["age_seconds"]
@@ -141,7 +145,7 @@ class Commands:
         url, cache = self._given.journal, self._admin.cache
         if url is None and not cache._engine.settings.address.scheme.startswith(("redis", "unix")):
             raise ConfigError("this server keeps no journal: give --journal")
-        if url and url.startswith("sqlite:///") and not os.path.isfile(os.path.expanduser(url[10:])):
+        if url and url.startswith("sqlite:///") and not _has_a_journal(Path(url[10:]).expanduser()):
             raise ConfigError(f"there is no journal at {url}")
         unused: Any = {"load": lambda key: None, "save_many": lambda values: None, "ttl": 1}
         opened = WriteBehind[Any, Any](
@@ -149,12 +153,25 @@ class Commands:
         )
         return self._cleanup.enter_context(opened)
 
+    def _doubts(self, is_empty: bool) -> Json:
+        """A journal of a misspelt name is empty too."""
+        name = self._given.name
+        with suppress(BackendUnavailable):
+            if is_empty and all(part["name"] != name for part in self._state()["parts"]):
+                return {
+                    "warnings": [
+                        f"the journal is empty, and no live process has a WriteBehind called {name!r}"
+                    ]
+                }
+        return {"warnings": []}
+
     def backlog(self) -> int:
         if self._given.name is None:
             state = self._state()
             parts = [part for part in state["parts"] if part["kind"] == "write-behind"]
         else:
-            state, found = {"warnings": []}, self._journal()._rows.figures()
+            found = self._journal()._rows.figures()
+            state = self._doubts(not any(found.levels.values()))
             parts = [{"kind": found.kind, "name": found.name, "figures": found.levels}]
         lines = [f"{part['name']}: {figures(part)}" for part in parts]
         self.console.show(
@@ -167,21 +184,26 @@ class Commands:
         if given.discard and (given.replay or not given.yes):
             raise ConfigError("--discard loses those writes for good: it needs --yes, and excludes --replay")
         journal = self._journal()
+        backlog = journal.backlog()
         if given.replay or given.discard:
             with self.console.progress("going through the dead letters"):
                 verb, count = (
                     ("replayed", journal.replay()) if given.replay else ("discarded", journal.discard())
                 )
             self.console.show({verb: count}, [f"{verb.capitalize()}: {count:,}"])
-            return 0
-        count = journal.backlog().dead_letters
-        letters = [
-            {"key": repr(letter.key), "write": "delete" if letter.is_delete else "put", "error": letter.error}
-            for letter in journal.dead_letters()
-        ]
-        lines = table(("KEY", "WRITE", "ERROR"), [[*letter.values()] for letter in letters])
-        self.console.show({"count": count, "dead_letters": letters}, [f"Dead letters: {count:,}", *lines])
-        return 0
+        else:
+            letters = [
+                {
+                    "key": without_secrets(repr(letter.key)),
+                    "write": "delete" if letter.is_delete else "put",
+                    "error": letter.error if given.messages else letter.error.partition(":")[0],
+                }
+                for letter in journal.dead_letters()
+            ]
+            lines = table(("KEY", "WRITE", "ERROR"), [[*letter.values()] for letter in letters])
+            count = backlog.dead_letters
+            self.console.show({"count": count, "dead_letters": letters}, [f"Dead letters: {count:,}", *lines])
+        return self._warn(self._doubts(not (backlog.writes or backlog.dead_letters)))
 
     def worker(self) -> int:
         sys.path.insert(0, os.getcwd())
@@ -231,6 +253,16 @@ class Commands:
 
         run_demo(self._given.url or "memory://")
         return 0
+
+
+def _has_a_journal(path: Path) -> bool:
+    """Opening one would make it, also in a database that is something else."""
+    with (
+        suppress(sqlite3.Error),
+        closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as db,
+    ):
+        return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name LIKE 'cachelayer%'").fetchone())
+    return False
 
 
 def _close(cache: Cache) -> None:

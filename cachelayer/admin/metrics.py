@@ -2,13 +2,13 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cachelayer.admin.overview import Json
 from cachelayer.admin.service import Admin
 from cachelayer.cache import Cache
-from cachelayer.errors import CacheError
+from cachelayer.errors import CacheError, ConfigError
 
 MAX_LABELS = 200
 _OTHER = "(other)"
@@ -44,12 +44,21 @@ METRICS = [HITS, *_BY_FUNCTION, BYPASSED, EVENTS, LEVELS, UP, PROCESSES, UNDELIV
 Series = tuple[Metric, tuple[str, ...]]
 
 
+def readings_of(caches: Sequence[Cache], all_processes: bool) -> list["Readings"]:
+    readings = [Readings(cache, all_processes) for cache in caches]
+    if len({each.namespace for each in readings}) < len(readings):
+        raise ConfigError("metrics tell caches apart by namespace, so give each its own")
+    return readings
+
+
 class Readings:
     """Adds up what each process has counted since it was last seen, so no total falls when one exits."""
 
     def __init__(self, cache: Cache, all_processes: bool) -> None:
         self._admin, self._all_processes = Admin(cache), all_processes
         self.namespace = self._admin.engine.settings.namespace
+        if all_processes and (reporter := self._admin.engine.reporter).role == "app":
+            reporter.role = "exporter"
         self._lock = threading.Lock()
         self._names: set[str] = set()
         self._totals: dict[Series, float] = defaultdict(float)

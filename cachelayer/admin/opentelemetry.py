@@ -6,14 +6,14 @@ from typing import Any
 
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation, get_meter
 
-from cachelayer.admin.metrics import METRICS, Metric, Readings, Series
+from cachelayer.admin.metrics import METRICS, Metric, Readings, Series, readings_of
 from cachelayer.cache import Cache
 
 
 def observe(*caches: Cache, meter_provider: MeterProvider | None = None) -> None:
     """Export this process's figures. Call it once, with all its caches."""
     meter = get_meter("cachelayer", meter_provider=meter_provider)
-    all_readings = [Readings(cache, all_processes=False) for cache in caches]
+    all_readings = readings_of(caches, all_processes=False)
     latest: dict[Readings, dict[Series, float]] = {}
     unread: set[Metric] = set()
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from cachelayer.admin.metrics import METRICS, Readings
+from cachelayer.admin.metrics import METRICS, readings_of
 from cachelayer.cache import Cache
 
 
@@ -13,7 +13,7 @@ class CacheCollector(Collector):
     """For `REGISTRY.register(...)`. With `all_processes`, each scrape asks every process of the namespace."""
 
     def __init__(self, *caches: Cache, all_processes: bool = False) -> None:
-        self._readings = [Readings(cache, all_processes) for cache in caches]
+        self._readings = readings_of(caches, all_processes)
 
     def describe(self) -> Iterable[Metric]:
         return _families().values()

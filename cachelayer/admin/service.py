@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
@@ -12,9 +13,9 @@ from cachelayer.cache import Cache
 from cachelayer.core.aging import AgingCall, Takes
 from cachelayer.core.codec import Unreadable, written_at
 from cachelayer.core.invalidation import invalidate_now
-from cachelayer.core.names import describe, function_name, key_name, tag_names
-from cachelayer.core.reporter import HISTORIES, REPORTS, ROLL_CALL, acting_for
-from cachelayer.errors import ConfigError
+from cachelayer.core.names import CUT_SHORT, describe, function_name, key_name, tag_names
+from cachelayer.core.reporter import HISTORIES, REPORTS, ROLL_CALL, TOOL_HISTORIES, acting_for
+from cachelayer.errors import BackendUnavailable, ConfigError
 
 _ENTRY = re.compile(r"c(?::(?P<function>[!-~]{1,120})|#[0-9a-f]{32}):[0-9a-f]{32}|k#[0-9a-f]{32}")
 
@@ -38,7 +39,11 @@ class Admin:
     def roll_call(self, names: Sequence[bytes] = ()) -> list[Json]:
         """Invalidate the names, and return the report of each process that has applied that."""
         engine, store = self.engine, self.engine.blocking.store
-        before = run(store.position())
+        try:
+            before = run(store.position())
+        except BackendUnavailable:
+            run(invalidate_now(engine, engine.blocking, names))  # It is replayed when the server is back.
+            raise
         run(invalidate_now(engine, engine.blocking, [*names, ROLL_CALL], wait=True))
         reports = {report["id"]: report for report in parse(run(store.notices(REPORTS)), REPORT)}
         current = {id_: report for id_, report in reports.items() if reaches(report["position"], before + 1)}
@@ -50,10 +55,11 @@ class Admin:
     def _histories(self) -> list[Json]:
         engine = self.engine
         own = engine.reporter.history(engine.follower.leases.process)
-        posted = parse(run(engine.blocking.store.notices(HISTORIES)), HISTORY)
+        boards = [run(engine.blocking.store.notices(board)) for board in (HISTORIES, TOOL_HISTORIES)]
+        posted = parse([notice for board in boards for notice in board], HISTORY)
         return [own, *(history for history in posted if history["id"] != own["id"])]
 
-    def _warnings(self, reports: list[Json]) -> list[str]:
+    def warnings(self, reports: list[Json]) -> list[str]:
         if reports or not all(history["is_tool"] for history in self._histories()):
             return []
         about = self.about()
@@ -64,7 +70,7 @@ class Admin:
 
     def state(self) -> Json:
         reports = self.roll_call()
-        health = {"latency_seconds": self.latency(), "warnings": self._warnings(reports), "at": time.time()}
+        health = {"latency_seconds": self.latency(), "warnings": self.warnings(reports), "at": time.time()}
         return self.about() | health | overview(reports, self._histories())
 
     def invalidate(
@@ -76,11 +82,16 @@ class Admin:
         everything: bool = False,
     ) -> Json:
         """Return once no process can serve the old values."""
+        for text in (*tags, *keys, *functions):
+            if not text or CUT_SHORT.search(text):
+                raise ConfigError(f"{text!r} is empty or has been cut short: give the whole name")
         names, warnings = tag_names(tags), []
         for key in keys:
             names += _names_of_key(key)
         if functions:
-            known = [name for report in self.roll_call() for name in report["functions"]]
+            known = list(self.cache.stats().functions)
+            with suppress(BackendUnavailable):
+                known = [name for report in self.roll_call() for name in report["variants"]]
             for function in functions:
                 names.append(function_name(found := _find_function(function, known)))
                 if found not in known:
@@ -96,7 +107,7 @@ class Admin:
             reports = self.roll_call(names)
         finally:
             acting_for.reset(token)
-        return self.about() | {"confirmed": len(reports), "warnings": self._warnings(reports) or warnings}
+        return self.about() | {"confirmed": len(reports), "warnings": self.warnings(reports) or warnings}
 
     def inspect(self, key: str) -> list[Json]:
         """What is known of a key's entries, but never their values. Each release may have its own."""

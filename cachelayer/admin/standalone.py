@@ -39,7 +39,9 @@ def make_server(cache: Cache, host: str, port: int, token: str, metrics: bool) -
 
     try:
         return Server((host, port), Handler)
-    except (OSError, OverflowError) as error:
+    except OverflowError:
+        raise ConfigError("a port is from 0 to 65535") from None
+    except OSError as error:
         raise CacheError(f"can't listen on {host} port {port}: {error}") from None
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeVar
 
 from cachelayer.backend.journal import Journals, JournalTerms
+from cachelayer.backend.traffic import Traffic
 from cachelayer.errors import BackendUnavailable, ConfigError
 
 EVERYTHING = b"*"
@@ -242,6 +243,8 @@ class Store(Log):
     Each raises `BackendUnavailable` on failure, and is never retried. A lease's `owner` is
     `<process>.<load>`.
     """
+
+    traffic = Traffic()
 
     @abstractmethod
     async def read(self, slot: Slot) -> Found | None:

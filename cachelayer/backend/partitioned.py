@@ -35,6 +35,7 @@ from cachelayer.backend import (
     is_plain_key,
 )
 from cachelayer.backend.partitions import TOKEN_BYTES, Item, Partitions
+from cachelayer.backend.traffic import Traffic
 from cachelayer.errors import BackendUnavailable
 
 T = TypeVar("T")
@@ -47,9 +48,12 @@ _SECOND_CHANCES = 1000
 class PartitionedStore(Store):
     """Keys: t:<name> a token, v:<variant>:<key> an entry, l:<variant>:<key> a lease, n:<name> a counter."""
 
-    def __init__(self, partitions: Partitions, log: Log, fences: dict[bytes, None]) -> None:
+    def __init__(
+        self, partitions: Partitions, log: Log, fences: dict[bytes, None], traffic: Traffic | None = None
+    ) -> None:
         """All the stores of one backend share `fences`."""
         self._partitions, self._log, self._fences = partitions, log, fences
+        self.traffic = traffic or Traffic()
         self._seen_tokens: dict[bytes, tuple[tuple[bytes, ...], list[bytes]]] = {}
 
     async def read(self, slot: Slot) -> Found | None:

@@ -1,6 +1,7 @@
 """An async store or journal made from a blocking one, for client libraries without asyncio."""
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -8,8 +9,9 @@ from typing import Any, TypeVar, cast
 
 from cachelayer.backend import Found, Slot, Store, run
 from cachelayer.backend.journal import Journal
+from cachelayer.backend.traffic import Locks, Traffic
 
-S = TypeVar("S", Store, Journal)
+S = TypeVar("S", Store, Journal, Locks)
 
 _THREADS = 8
 
@@ -21,12 +23,23 @@ def in_threads(store: S) -> S:
     return cast(S, _Threaded(store))
 
 
+class _Part:
+    def __init__(self, owner: "_Threaded", part: object) -> None:
+        self._owner, self._part = owner, part
+
+    def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]]:
+        return partial(self._owner._submit, getattr(self._part, name))
+
+
 class _Threaded:
     def __init__(self, store: Any) -> None:
         self._store = store
         # Not the loop's own pool, which loaders may fill.
         self._pool = ThreadPoolExecutor(_THREADS, "cachelayer")
         self._reads: dict[asyncio.AbstractEventLoop, _Reads] = {}
+        self._pid = os.getpid()
+        parts: Any = [part and _Part(self, part) for part in getattr(store, "traffic", ())]
+        self.traffic = Traffic(*parts)
 
     def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]]:
         return partial(self._submit, getattr(self._store, name))
@@ -34,6 +47,8 @@ class _Threaded:
     def _submit(
         self, operation: Callable[..., Coroutine[Any, Any, Any]], *args: Any
     ) -> "asyncio.Future[Any]":
+        if self._pid != os.getpid():  # The parent's threads didn't come along.
+            self._pool, self._pid = ThreadPoolExecutor(_THREADS, "cachelayer"), os.getpid()
         return asyncio.get_running_loop().run_in_executor(self._pool, lambda: run(operation(*args)))
 
     def read(self, slot: Slot) -> Awaitable[Found | None]:

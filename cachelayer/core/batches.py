@@ -86,7 +86,7 @@ class Batch:
         claims, others = [], []
         for call in calls:
             mine = Flight(call, runtime.loop(), policy.load_timeout)
-            if (flight := engine.flights.join(mine)) is not mine:
+            if engine.is_on and (flight := engine.flights.join(mine)) is not mine:
                 others.append((call, flight))
             elif entry := engine.local.hit(call.source, call.local_key):
                 engine.flights.end(mine)

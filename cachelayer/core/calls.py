@@ -44,6 +44,13 @@ class Source:
     largest_result: int = 0
     bypassed: Counter[str] = field(default_factory=Counter)
 
+    def forget_counts(self) -> None:
+        self.retired_hits = self.shared_hits = self.loads = self.coalesced = self.stale_served = (
+            self.errors
+        ) = 0
+        self.load_seconds = self.results = self.result_bytes = self.largest_result = 0
+        self.bypassed.clear()
+
 
 @dataclass(slots=True)
 class Policy:

@@ -48,7 +48,7 @@ class Engine:
         """Each function's source, and what tells whether a namesake is the same function."""
         self.link = Link(str(settings.address), settings.timeout)
         self.parts: weakref.WeakSet[Part] = weakref.WeakSet()
-        self.is_on = settings.enabled
+        self.is_on, self.pauses = settings.enabled, 0
         self._begin_process()
         _engines.add(self)
 
@@ -128,6 +128,9 @@ class Engine:
     def _after_fork(self) -> None:
         self._stop_follower.detach()  # The feed's socket is still the parent's.
         self.local.reset()
+        self.hot_keys = HotKeys()
+        for source in (self.by_key, *(source for source, _ in self.functions.values())):
+            source.forget_counts()  # The parent reports those.
         self.link = Link(str(self.settings.address), self.settings.timeout, self.link.undelivered)
         self._begin_process()
 

@@ -91,6 +91,8 @@ class Flights:
     def __init__(self) -> None:
         self._flights: dict[tuple[bytes, bytes], Flight] = {}
         self._lock = threading.Lock()
+        self.other_waiters: dict[Signal, bytes] = {}
+        """Those who wait for a lock, whose release is announced as a lease's is."""
 
     def join(self, mine: Flight) -> Flight:
         """Return the flight for the slot, which is `mine` if the caller is to lead."""
@@ -124,6 +126,9 @@ class Flights:
         for flight in self._flights.copy().values():
             if (retry := flight.retry) and key in (None, flight.slot.key):
                 retry.set()
+        for waiter, name in self.other_waiters.copy().items():
+            if key in (None, name):
+                waiter.set()
 
     def _remove(self, flight: Flight) -> None:
         key = flight.slot.key, flight.slot.variant

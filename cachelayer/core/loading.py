@@ -213,12 +213,12 @@ async def _produce(
             payload = engine.codec.encode(value, call, source.name or "the loader")
             if source.compresses:
                 payload = compressed(payload)
-            source.results += 1
-            source.result_bytes += (size := len(payload))
-            if size > source.largest_result:
-                source.largest_result = size
             outcomes.append(outcome := Outcome(value, call.names, 0, payload))
             if policy.when is None or policy.when(value):
+                source.results += 1
+                source.result_bytes += (size := len(payload))
+                if size > source.largest_result:
+                    source.largest_result = size
                 outcome.ttl = engine.jittered(policy.seconds(value))
                 if call.ages:
                     outcome.age = new_age(policy, outcome.ttl, engine.clock() - began)

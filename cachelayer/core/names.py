@@ -11,7 +11,8 @@ from cachelayer.errors import ConfigError
 MAX_TAGS = 2000
 _is_readable = re.compile(r"[!-~]{0,120}").fullmatch
 _KINDS = {b"t": "tag", b"k": "key", b"f": "function", b"c": "entry", b"*": "everything"}
-_LOOKS_RANDOM = re.compile(r"[A-Za-z0-9]{24,}|(?=[\w+/-]*\d)[\w+/-]{32,}", re.ASCII)
+_LOOKS_RANDOM = re.compile(r"[A-Za-z0-9]{24,}|(?=[\w-]*[A-Z])(?=[\w-]*[a-z])(?=[\w-]*\d)[\w-]{20,}", re.ASCII)
+CUT_SHORT = re.compile(r"[\w-]{8}…", re.ASCII)
 _MAX_SPELLINGS, _LONGEST_SHOWN = 200, 120
 _spellings: dict[bytes, str] = {}
 """Of recent tags that go by their digests."""
@@ -80,8 +81,13 @@ def tag_names(tags: Iterable[str]) -> list[bytes]:
 
 
 def describe(name: bytes) -> tuple[str, str]:
-    """A name's kind and text, for operators. What looks like a session id or a token is cut short."""
+    """A name's kind and text, for operators."""
     kind, text = _KINDS.get(name[:1], "other"), _spellings.get(name) or name.decode("latin-1")[2:]
     if kind == "entry" or (name[1:2] == b"#" and name not in _spellings):
         return kind, name.decode("latin-1")  # Its digest hides the arguments.
-    return kind, text if kind == "function" else _LOOKS_RANDOM.sub(lambda run: run[0][:8] + "…", text)
+    return kind, text if kind == "function" else without_secrets(text)
+
+
+def without_secrets(text: str) -> str:
+    """Cut short what looks like a session id or a token."""
+    return _LOOKS_RANDOM.sub(lambda run: run[0][:8] + "…", text)

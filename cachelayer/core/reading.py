@@ -54,7 +54,7 @@ async def obtain(
     loop, give_up = runtime.loop(), None
     while True:
         mine = Flight(call, loop, policy.load_timeout)
-        flight = engine.flights.join(mine)
+        flight = engine.flights.join(mine) if engine.is_on else mine
         if flight is mine:
             return await _lead(engine, runtime, mine, call, policy, loader)
         if not policy.waits:

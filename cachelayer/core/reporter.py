@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from math import inf
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from cachelayer.backend import Log, Refused, run
 from cachelayer.core.names import describe
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from cachelayer.core.engine import Engine
 
 ROLL_CALL = b"r:"
-REPORTS, HISTORIES = b"reports1", b"histories1"
+REPORTS, HISTORIES, TOOL_HISTORIES = b"reports1", b"histories1", b"tools1"
 MAX_REPORTED_FUNCTIONS = 500
 _REPORT_SECONDS, _MAX_REPORTS = 30, 5000
 _HISTORY_SECONDS, _MAX_HISTORIES = 7 * 86_400, 200
@@ -62,8 +62,16 @@ class Reporter:
         self._history_posted = -inf
         self._asking_parts: threading.Thread | None = None
         self.is_asked = self.has_news = False
-        self.is_tool = False
-        """An operator's own process, which is no user of the cache."""
+        self.role: Literal["app", "exporter", "tool"] = "app"
+
+    @property
+    def is_tool(self) -> bool:
+        """Whether this process only watches the cache. An exporter may also be one of the app's."""
+        if self.role == "exporter" and (engine := self._engine()):
+            return not (
+                engine.functions or engine.by_key.loads or engine.by_key.shared_hits or engine.by_key.table
+            )
+        return self.role == "tool"
 
     def note_invalidation(self, names: Sequence[bytes]) -> None:
         if names[0] != ROLL_CALL:
@@ -92,7 +100,15 @@ class Reporter:
             self.has_news, self._history_posted = False, time.monotonic()
             with suppress(Refused):
                 history = json.dumps(self.history(process)).encode()
-                run(log.post(HISTORIES, process, history, _HISTORY_SECONDS, _MAX_HISTORIES))
+                run(
+                    log.post(
+                        TOOL_HISTORIES if self.is_tool else HISTORIES,
+                        process,
+                        history,
+                        _HISTORY_SECONDS,
+                        _MAX_HISTORIES,
+                    )
+                )
 
     def history(self, process: bytes) -> dict[str, Any]:
         events = [
@@ -125,14 +141,15 @@ class Reporter:
             "undelivered": len(engine.link.undelivered),
             "total": _counters(stats),
             "functions": {name: _counters(each) for name, each in busiest},
-            "variants": {name: variants.get(name, []) for name, _ in busiest},
+            "variants": variants,
             "hot_keys": [(*describe(name.encode()), reads) for name, reads in stats.hot_keys],
             "parts": self._parts(engine),
         }
 
     def _parts(self, engine: "Engine") -> list[Figures]:
         """They may ask another server, for which heartbeats mustn't wait long."""
-        parts, found = list(engine.parts), []
+        with engine.lock:
+            parts, found = list(engine.parts), []
 
         def ask() -> None:
             for part in parts:

@@ -27,7 +27,7 @@ class Stats:
     load_seconds: float = field(default=0, repr=False)
     """The time that all the loads took."""
     results: int = field(default=0, repr=False)
-    """The values that they gave. The next two are sizes of those, as stored."""
+    """The values that they gave to be stored. The next two are sizes of those, as stored."""
     result_bytes: int = field(default=0, repr=False)
     largest_result: int = field(default=0, repr=False)
     bypassed: Mapping[str, int] = field(default_factory=dict, repr=False)

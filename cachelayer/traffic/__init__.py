@@ -1,5 +1,23 @@
 """Guards for what a cache can't absorb."""
 
 from cachelayer.core.breaker import CircuitBreaker
+from cachelayer.traffic.limiter import Decision, RateLimiter
+from cachelayer.traffic.lock import Held, Lock
+from cachelayer.traffic.room import Place, WaitingRoom
+from cachelayer.traffic.rules import FixedWindow, LeakyBucket, Rule, SlidingLog, SlidingWindow, TokenBucket
 
-__all__ = ["CircuitBreaker"]
+__all__ = [
+    "CircuitBreaker",
+    "Decision",
+    "FixedWindow",
+    "Held",
+    "LeakyBucket",
+    "Lock",
+    "Place",
+    "RateLimiter",
+    "Rule",
+    "SlidingLog",
+    "SlidingWindow",
+    "TokenBucket",
+    "WaitingRoom",
+]

@@ -16,9 +16,8 @@ from cachelayer.strategies.keying import Keying
 from cachelayer.strategies.parameters import Parameters
 from cachelayer.strategies.tagging import make_tagger
 from cachelayer.web.options import Setup
+from cachelayer.web.portraits import portrait
 from cachelayer.web.visit import Visit
-
-_MISSING = object()
 
 
 class _Bound:
@@ -63,22 +62,19 @@ class Arguments:
         } | kwargs
 
     def key(self, visit: Visit, given: Mapping[str, Any]) -> Hashable:
-        """Those that don't come straight from the path."""
+        """Those from the path too, since middleware may have changed or added some."""
         if self._setup.options.key:
             bound, arguments = self._bind(visit, given)
             return bound.key(arguments)
-        keyed, from_path = [], visit.path_params.get
+        keyed = []
         for name, value in given.items():
-            if (
-                value is from_path(name, _MISSING)
-                or name in self._ignored
-                or value is visit.instance is not None
-            ):
+            if name in self._ignored:
                 continue
             if type(value) in PLAIN:
                 keyed.append((name, value))
-            elif not isinstance(value, visit.plumbing):
-                keyed.append((name, self._frozen(name, value)))
+            elif not (isinstance(value, visit.plumbing) or value is visit.instance):
+                is_converted = value is visit.path_params.get(name)
+                keyed.append((name, (is_converted and portrait(value)) or self._frozen(name, value)))
         return tuple(keyed)
 
     def _frozen(self, name: str, value: object) -> Any:

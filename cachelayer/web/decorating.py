@@ -1,24 +1,50 @@
-"""What `cached_view` does with a function or a class, in any framework."""
+"""What `cached_view` and `rate_limit` do with a function or a class, in any framework."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, overload
+from weakref import WeakSet
 
 from cachelayer.core.classes import module_name
+from cachelayer.core.engine import Engine
+from cachelayer.core.runtime import Runtime
 from cachelayer.core.stats import Stats
 from cachelayer.errors import ConfigError
 from cachelayer.strategies.options import is_async
-from cachelayer.web.options import Setup
-from cachelayer.web.view import View
+from cachelayer.web.visit import Visit
 
 P = ParamSpec("P")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 C = TypeVar("C", bound=type)
-Wrap = Callable[[View, Callable[..., Any]], Callable[..., Any]]
+F = TypeVar("F", bound=Callable[..., Any])
 
-_HANDLERS = (("get",), ("list", "retrieve"), ("dispatch_request",))
+
+class Server(Protocol):
+    """Stands between the framework and one view."""
+
+    engine: Engine
+
+    async def serve(
+        self, runtime: Runtime, visit: Visit, view: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any: ...
+
+    def extras(self, is_async: bool) -> dict[str, Any]:
+        """What the decorated view gains."""
+
+
+class Recipe(NamedTuple):
+    make: Callable[[Callable[..., Any], str, bool], Server]
+    """From the view, its name, and whether it is called without its `self`."""
+    handlers: tuple[tuple[str, ...], ...]
+    """Of a class, the methods of the first group that it has."""
+    must_follow_guards: bool
+
+
+Wrap = Callable[[Server, Callable[..., Any]], Callable[..., Any]]
+passing_results_on: WeakSet[object] = WeakSet()
+"""The wrappers that return what their view returns."""
 
 
 class CachedView(Protocol[P, R_co]):
@@ -37,24 +63,26 @@ class ViewDecorator(Protocol):
     def __call__(self, view: Callable[P, R], /) -> CachedView[P, R]: ...
 
 
-def decorate(setup: Setup, wrap: Wrap, target: Any, name: str | None = None) -> Any:
+def decorate(recipe: Recipe, wrap: Wrap, target: Any, name: str | None = None) -> Any:
     if isinstance(target, type):
-        for names in _HANDLERS:
+        for names in recipe.handlers:
             if found := [handler for handler in names if hasattr(target, handler)]:
                 for handler in found:
-                    cached = decorate(setup, wrap, getattr(target, handler), f"{name_of(target)}.{handler}")
-                    setattr(target, handler, cached)
+                    wrapper = decorate(recipe, wrap, getattr(target, handler), f"{name_of(target)}.{handler}")
+                    setattr(target, handler, wrapper)
                 return target
-        raise ConfigError(f"{target.__name__} has no get method to cache")
+        raise ConfigError(f"{target.__name__} has no get method")
     if not callable(target) or isinstance(target, classmethod | staticmethod):
-        raise ConfigError(f"@cached_view goes directly on a view, not on a {type(target).__name__}")
+        raise ConfigError(f"this decorator goes directly on a view, not on a {type(target).__name__}")
     if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
-        raise ConfigError(f"{name_of(target)} is a generator, whose stream can't be cached")
-    view = View(setup, target, name or name_of(getattr(target, "view_class", target)))
+        raise ConfigError(f"{name_of(target)} is a generator: have it return a streaming response")
+    view = recipe.make(target, name or name_of(getattr(target, "view_class", target)), False)
     wrapper = wrap(view, target)
     own = dict(vars(wrapper))
     functools.update_wrapper(wrapper, target)
     vars(wrapper).update(own, **view.extras(is_async(target)))
+    if not recipe.must_follow_guards:
+        passing_results_on.add(wrapper)
     return wrapper
 
 

@@ -10,12 +10,16 @@ _PLAIN = ("wsgi.", "SERVER_", "SCRIPT_NAME", "PATH_INFO", "GATEWAY_INTERFACE", "
 _ADDRESSES = ("REMOTE_ADDR", "REMOTE_HOST")
 
 
+def header_in(environ: dict[str, Any], name: str) -> str | None:
+    variable = name.upper().replace("-", "_")
+    return environ.get(variable if variable == "CONTENT_TYPE" else "HTTP_" + variable)
+
+
 class EnvironVisit(Visit):
     environ: dict[str, Any]
 
     def header(self, name: str) -> str | None:
-        variable = name.upper().replace("-", "_")
-        return self.environ.get(variable if variable == "CONTENT_TYPE" else "HTTP_" + variable)
+        return header_in(self.environ, name)
 
     def server(self) -> tuple[str, ...] | None:
         """Stands in the key for a Host header that is missing."""

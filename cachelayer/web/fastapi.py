@@ -1,4 +1,4 @@
-"""`cached_view` for FastAPI and Starlette."""
+"""`cached_view` and `rate_limit` for FastAPI and Starlette."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -9,6 +9,7 @@ from typing import Any, Unpack
 from starlette.background import BackgroundTasks
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers as RequestHeaders
+from starlette.datastructures import MutableHeaders
 from starlette.endpoints import HTTPEndpoint
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection, Request
@@ -17,17 +18,20 @@ from starlette.responses import Response
 from cachelayer.cache import Cache
 from cachelayer.core.calls import Ttl
 from cachelayer.strategies.options import is_async
+from cachelayer.traffic import RateLimiter
 from cachelayer.web import fastapi_routes as routes
-from cachelayer.web.decorating import ViewDecorator, decorate
-from cachelayer.web.options import ViewOptions, read_setup
+from cachelayer.web.clients import id_of
+from cachelayer.web.decorating import F, Server, ViewDecorator, decorate
+from cachelayer.web.limiting import AnyRules, LimitOptions, limiting
+from cachelayer.web.options import ViewOptions
 from cachelayer.web.portraits import portrait
-from cachelayer.web.rules import Rules, canonical_query
-from cachelayer.web.scope import watched_scope
-from cachelayer.web.view import View
+from cachelayer.web.rules import canonical_query
+from cachelayer.web.scope import header_in, watched_scope
+from cachelayer.web.view import caching
 from cachelayer.web.visit import Headers, Reply, Visit
 from cachelayer.web.watching import ABSENT, ADDRESS, HEADERS, QUERY, SESSION, Watch, disguised
 
-__all__ = ["cached_view"]
+__all__ = ["cached_view", "rate_limit"]
 
 _ADDED = {"_cachelayer_request": Request, "_cachelayer_response": Response}
 _PLAIN = {"_receive", "_send", "_stream_consumed", "_is_disconnected", "_form"}
@@ -37,21 +41,29 @@ _FOR_THE_CACHE = (b"cache-control", b"vary", b"expires", b"etag", b"set-cookie")
 
 def cached_view(cache: Cache, ttl: Ttl, **options: Unpack[ViewOptions]) -> ViewDecorator:
     """Cache the responses of an endpoint, a method or an `HTTPEndpoint` class. It goes below the route."""
-    return partial(decorate, read_setup(cache, ttl, options), _wrap)
+    return partial(decorate, caching(cache, ttl, options), _wrap)
 
 
-def _wrap(view: View, function: Callable[..., Any]) -> Callable[..., Any]:
+def rate_limit(
+    where: Cache | RateLimiter, rules: AnyRules = None, **options: Unpack[LimitOptions]
+) -> Callable[[F], F]:
+    """Answer 429 beyond a limit, such as "20/s" for each address. It goes above `cached_view`."""
+    return partial(decorate, limiting(where, rules, options), _wrap)
+
+
+def _wrap(view: Server, function: Callable[..., Any]) -> Callable[..., Any]:
     """The wrapper is async even for a sync view, so that hits and waiters take no thread."""
     blocks, (signature, names) = not is_async(function), routes.asking_for(function, _ADDED)
     request_name, response_name = names
+    added = signature.parameters.keys() - inspect.signature(function).parameters.keys()
 
     async def endpoint(*args: Any, **kwargs: Any) -> Any:
-        request = kwargs.pop(request_name, None) if request_name in _ADDED else kwargs.get(request_name)
-        injected = kwargs.pop(response_name, None) if response_name in _ADDED else kwargs.get(response_name)
+        request = kwargs.pop(request_name, None) if request_name in added else kwargs.get(request_name)
+        injected = kwargs.pop(response_name, None) if response_name in added else kwargs.get(response_name)
         request = request or next((each for each in args if isinstance(each, Request)), None)
         if request is None or (injected is None and "fastapi_inner_astack" in request.scope):
             return await _call(partial(function, *args, **kwargs), blocks)  # By other code, not by a router.
-        visit = _Visit(request, injected, blocks, view.rules)
+        visit = _Visit(request, injected, blocks)
         visit.instance = args[0] if args and isinstance(args[0], HTTPEndpoint) else kwargs.get("self")
         return await view.serve(view.engine.asyncio, visit, function, args, kwargs)
 
@@ -89,12 +101,21 @@ class _Headers(RequestHeaders):
         return bool(self.getlist(key))
 
 
+class _InjectedHeaders(MutableHeaders):
+    """A dependency may have set one that the view reads back."""
+
+    watch: Watch
+
+    def __getitem__(self, key: str) -> str:
+        self.watch.note(f"response:{key.lower()}")
+        return super().__getitem__(key)
+
+
 class _Visit(Visit):
     plumbing = HTTPConnection, Response, BackgroundTasks, *routes.PLUMBING
     usual_attributes = ("scope", "receive", "send", "_allowed_methods")
 
-    def __init__(self, request: Request, injected: Response | None, blocks: bool, rules: Rules) -> None:
-        self._rules = rules
+    def __init__(self, request: Request, injected: Response | None, blocks: bool) -> None:
         self.request, self._injected, self._blocks = request, injected, blocks
         self._scope = scope = request.scope
         self.method, self.headers, self.path = scope["method"], scope["headers"], scope["path"]
@@ -110,9 +131,10 @@ class _Visit(Visit):
             self.identity = portrait(scope["user"]) or ()
 
     def header(self, name: str) -> str | None:
-        wanted = name.encode("latin-1", "replace")
-        values = [value for other, value in self.headers if other == wanted]
-        return b"\n".join(values).decode("latin-1") if values else None
+        return header_in(self.headers, name)
+
+    async def user_id(self) -> object:
+        return id_of(self._scope.get("user") or self._scope.get("state", {}).get("user"))
 
     def look_up(self, fact: str) -> object:
         scope, (kind, _, name) = self._scope, fact.partition(".")
@@ -120,8 +142,10 @@ class _Visit(Visit):
             return {"state": scope.get("state", {}), "scope": scope}.get(kind, self._attributes).get(
                 name, ABSENT
             )
+        if fact.startswith("response:"):
+            return RequestHeaders(raw=self._from_dependencies).getlist(fact[9:])
         if fact == QUERY:
-            return canonical_query(self.query, self._rules.any_query)
+            return canonical_query(self.query, self.rules.any_query)
         if fact == SESSION:
             with suppress(Exception):  # Some raise until the view has loaded them.
                 return dict(Request(scope).session)
@@ -143,6 +167,9 @@ class _Visit(Visit):
         }
         endpoint = vars(self.instance) if isinstance(self.instance, HTTPEndpoint) else {}
         endpoint["scope"] = scope
+        if self._injected:
+            self._injected._headers = headers = _InjectedHeaders(raw=self._injected.raw_headers)
+            headers.watch = watch
         try:
             with disguised(
                 request, shown, _PLAIN, _DERIVED.__contains__, lambda name: watch.note(f"request.{name}")

@@ -1,10 +1,12 @@
-"""`cached_view` for Flask."""
+"""`cached_view` and `rate_limit` for Flask."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Unpack
+from urllib.parse import parse_qsl
 
 from flask import Response
 from flask.globals import app_ctx, request_ctx
@@ -18,16 +20,19 @@ from cachelayer.backend import run
 from cachelayer.cache import Cache
 from cachelayer.core.calls import Ttl
 from cachelayer.strategies.options import is_async
-from cachelayer.web.decorating import ViewDecorator, decorate
+from cachelayer.traffic import RateLimiter
+from cachelayer.web.clients import id_of
+from cachelayer.web.decorating import F, Server, ViewDecorator, decorate, passing_results_on
 from cachelayer.web.environ import EnvironVisit
 from cachelayer.web.flask_data import Unfinished, finish, unfinished, unpacked
-from cachelayer.web.options import ViewOptions, read_setup
+from cachelayer.web.limiting import AnyRules, LimitOptions, limiting
+from cachelayer.web.options import ViewOptions
 from cachelayer.web.portraits import portrait
-from cachelayer.web.view import View
+from cachelayer.web.view import caching
 from cachelayer.web.visit import Headers, Reply
 from cachelayer.web.watching import ABSENT, ADDRESS, SESSION, Watch, Watched, disguised
 
-__all__ = ["cached_view"]
+__all__ = ["cached_view", "rate_limit"]
 
 _LOGIN = "_login_user"
 _PLAIN = {"scheme", "server", "root_path", "path", "host", "shallow", "json_module", "trusted_hosts"}
@@ -36,10 +41,17 @@ _PLAIN |= {"url_rule", "view_args", "routing_exception"}
 
 def cached_view(cache: Cache, ttl: Ttl, **options: Unpack[ViewOptions]) -> ViewDecorator:
     """Cache the responses of a view, a method or a `View` class. It goes below the route and any guard."""
-    return partial(decorate, read_setup(cache, ttl, options), _wrap)
+    return partial(decorate, caching(cache, ttl, options), _wrap)
 
 
-def _wrap(view: View, function: Callable[..., Any]) -> Callable[..., Any]:
+def rate_limit(
+    where: Cache | RateLimiter, rules: AnyRules = None, **options: Unpack[LimitOptions]
+) -> Callable[[F], F]:
+    """Answer 429 beyond a limit, such as "20/s" for each address. It goes above `cached_view`."""
+    return partial(decorate, limiting(where, rules, options), _wrap)
+
+
+def _wrap(view: Server, function: Callable[..., Any]) -> Callable[..., Any]:
     def blocking(*args: Any, **kwargs: Any) -> Any:
         visit = _Visit(wrapper)
         instance = getattr(function, "__self__", args[0] if args else None)
@@ -86,15 +98,25 @@ class _Visit(EnvironVisit):
         self.environ = environ = request.environ
         self.headers, self.method, self.path_params = environ.items(), request.method, request.view_args or {}
         self.path, self.query = request.root_path + request.path, environ.get("QUERY_STRING", "")
-        self.place = request.scheme, self.server(), request.root_path, request.path
         self._attributes, self.session = vars(request), context._session
+        self._changed = {}  # If `before_request` has replaced the parameters, the view must see those.
+        if (given := self._attributes.get("args")) is not None and given != ImmutableMultiDict(
+            parse_qsl(self.query, True)
+        ):
+            self._changed["args"] = given
+        changes = portrait(list(given.lists())) if self._changed else None
+        self.place = request.scheme, self.server(), request.root_path, request.path, changes
         self._has_logins = hasattr(self._app, "login_manager")
         if self._has_logins and getattr(user := self._g.get(_LOGIN), "is_authenticated", False):
             self.identity = portrait(user) or ()
 
+    async def user_id(self) -> object:
+        user: Any = self.look_up(f"g.{_LOGIN}") if self._has_logins else self._g.get("user")
+        return id_of(user)
+
     def load_early(self) -> None:
         """Flask-Login loads the user for any template, and reads the client's address as it does."""
-        with suppress(HTTPException):
+        with suppress(Exception):  # Then the view will meet it, if it does ask.
             self.look_up(f"g.{_LOGIN}")
         super().load_early()
 
@@ -134,6 +156,7 @@ class _Visit(EnvironVisit):
             "cookies": watch.cookies(self._cookies, _Cookies),
             "method": "GET",
             "query_string": watch.query.encode(),
+            **self._changed,
         }
 
         def is_derived(name: str) -> bool:
@@ -161,8 +184,12 @@ class _Visit(EnvironVisit):
 
     async def render(self, view: Callable[[], Any]) -> Any:
         result = await self.call(view)
-        is_outermost = self._app.view_functions.get(self.request.endpoint) is self._wrapper
-        return self._app.make_response(result) if is_outermost else unfinished(self._app, result)
+        outermost = self._app.view_functions.get(self.request.endpoint)
+        while inspect.isfunction(outermost) and outermost in passing_results_on:
+            outermost = vars(outermost)["__wrapped__"]
+        return (
+            self._app.make_response(result) if outermost is self._wrapper else unfinished(self._app, result)
+        )
 
     def take_apart(self, response: Response) -> Reply:
         headers = response.headers.to_wsgi_list()

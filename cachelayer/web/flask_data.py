@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from flask import Flask, Response
+from markupsafe import Markup
 from werkzeug import Response as AnyResponse
 
 from cachelayer.backend import Slot
@@ -25,29 +26,34 @@ class Unfinished(Response):
     result: Any
 
     def packed(self) -> bytes | None:
-        data, *rest = parts = self.result if type(self.result) is tuple else (self.result,)
-        plain = [str.__str__(data) if isinstance(data, str) else data, *rest]
+        parts = self.result if type(self.result) is tuple else [self.result]
+        safe = [index for index, part in enumerate(parts) if type(part) is Markup]
+        plain = [str.__str__(part) if type(part) is Markup else part for part in parts]
         with suppress(UncacheableValue):
-            return _CODEC.encode(tuple(plain) if parts is self.result else plain[0], _NO_SLOT, "the view")
+            return _CODEC.encode([plain, safe, parts is self.result], _NO_SLOT, "the view")
         return None
 
 
+def unpacked(body: bytes) -> Any:
+    parts, safe, is_tuple = _CODEC.decode(body, _NO_SLOT)
+    for index in safe:
+        parts[index] = Markup(parts[index])
+    return tuple(parts) if is_tuple else parts[0]
+
+
 def unfinished(app: Flask, result: Any) -> Any:
+    """A tuple may be Flask's, with a status or headers, or mean something else to whoever gets it."""
     data, *rest = result if type(result) is tuple and result else (result,)
     if isinstance(data, AnyResponse | Iterator) or callable(data):
         return app.make_response(result)
-    try:
-        made = app.make_response(result)
-    except TypeError:  # It isn't Flask that will serialize this.
-        without_data: Any = ("", *rest) if rest else ""
-        made = app.make_response(without_data)
+    readings: Any = result, ("", *rest), ""
+    for reading in readings:
+        with suppress(TypeError, ValueError):
+            if 100 <= (made := app.make_response(reading)).status_code < 600:
+                break
     response = Unfinished(made.response, made.status, made.headers)
     response.result = result
     return response
-
-
-def unpacked(body: bytes) -> Any:
-    return _CODEC.decode(body, _NO_SLOT)
 
 
 def finish(headers: Headers, environ: dict[str, Any], response: Response) -> Response:

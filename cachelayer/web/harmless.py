@@ -21,6 +21,7 @@ COOKIES = """
     _ga _ga_* _gid _gat _gat_* _gac_* _gcl_* _dc_gtm_* __utm* __gads __gpi __eoi _fbp _fbc _uetsid _uetvid
     _clck _clsk _hj* _pk_* mtm_* _ym_* __hs* hubspotutk ajs_anonymous_id amp_* AMP_* mp_* _pin_unauth _ttp
     _tt_enable_cookie _rdt_uuid _scid li_fat_id s_cc s_sq s_fid s_vi AMCV_* AMCVS_* _dd_s
+    cachelayer_room_*
     __cf_bm __cflb _cfuvid cf_clearance AWSALB AWSALBCORS AWSALBTG AWSALBTGCORS GCLB ARRAffinity*
 """
 

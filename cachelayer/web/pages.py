@@ -136,6 +136,16 @@ def for_304(headers: Headers) -> Headers:
     return [header for header in headers if header[0].lower() in _WITH_304 or is_for_one_request(header[0])]
 
 
+def with_added(headers: Headers, added: Headers) -> list[tuple[str, str]]:
+    """Of two sets of limit headers, the one with less left binds."""
+    own, new = (values(each, "x-ratelimit-remaining") for each in (headers, added))
+    if not (own and new):
+        return [*headers, *added]
+    if not own[0].isdecimal() or int(own[0]) <= int(new[0]):
+        return list(headers)
+    return [*(header for header in headers if not header[0].lower().startswith("x-ratelimit-")), *added]
+
+
 def _moment(date: str) -> float | None:
     try:
         return parsedate_to_datetime(date).timestamp()

@@ -19,6 +19,13 @@ _ROUTING = ("app", "route", "endpoint", "path_params", "fastapi", "starlette.")
 _FACTS = {"client": ADDRESS, "session": SESSION, "query_string": QUERY}
 
 
+def header_in(headers: Any, name: str) -> str | None:
+    """Its lines, if it was sent more than once."""
+    wanted = name.encode("latin-1", "replace")
+    values = [value for other, value in headers if other == wanted]
+    return b"\n".join(values).decode("latin-1") if values else None
+
+
 def watched_scope(scope: Any, watch: Watch, wider_query: str | None = None, **replaced: object) -> Watched:
     """`wider_query` is for a view that looks at the query itself, and so may want more than it declared."""
 

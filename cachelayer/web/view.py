@@ -5,18 +5,17 @@ request -> key -> the read flow, with the view as its loader -> a check of the p
 A page whose facts aren't the request's still says where to look: under a key that includes those facts.
 """
 
-import random
 import time
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import partial
-from math import ceil
 from operator import attrgetter, is_not
 from typing import Any
 
 from cachelayer.backend import EVERYTHING, run
+from cachelayer.cache import Cache
 from cachelayer.core.aging import AgingCall
-from cachelayer.core.calls import Call, Source
+from cachelayer.core.calls import Call, Source, Ttl
 from cachelayer.core.invalidation import invalidate
 from cachelayer.core.keys import digest, freeze
 from cachelayer.core.loading import load_apart
@@ -27,10 +26,12 @@ from cachelayer.core.stats import sum_up
 from cachelayer.errors import LoadTimeout, Overloaded
 from cachelayer.strategies.identity import fingerprint_of, identify
 from cachelayer.strategies.shielding import Shield
+from cachelayer.traffic.limiter import retry_after_header
 from cachelayer.web import pages
 from cachelayer.web.advice import Advice
 from cachelayer.web.arguments import Arguments
-from cachelayer.web.options import Setup
+from cachelayer.web.decorating import Recipe
+from cachelayer.web.options import Setup, read_setup
 from cachelayer.web.pages import Page
 from cachelayer.web.render import Render, ServerError, is_shared
 from cachelayer.web.rules import BODY, CREDENTIAL, VALIDATOR, canonical_query
@@ -41,11 +42,15 @@ _PASS_SECONDS, _MAX_PASSES = 5.0, 1000
 _HIT, _STALE = "cachelayer; hit", "cachelayer; hit; detail=stale"
 _MISS, _COLLAPSED = "cachelayer; fwd=miss", "cachelayer; fwd=miss; collapsed"
 _FALLBACK: Any = object()
-_random = random.SystemRandom()
+
+
+def caching(cache: Cache, ttl: Ttl, options: Mapping[str, Any]) -> Recipe:
+    handlers = ("get",), ("list", "retrieve"), ("dispatch_request",)
+    return Recipe(partial(View, read_setup(cache, ttl, options)), handlers, must_follow_guards=True)
 
 
 class View:
-    def __init__(self, setup: Setup, view: Callable[..., Any], name: str, is_bound: bool = False) -> None:
+    def __init__(self, setup: Setup, view: Callable[..., Any], name: str, is_bound: bool) -> None:
         options, self._setup, self.engine, self.rules = setup.options, setup, setup.engine, setup.rules
         # The URL is in the key, so unlike functions, two views of one name can't get each other's results.
         identity = identify(view, name if options.name is None else options.name)
@@ -68,7 +73,6 @@ class View:
         """The keys that lately gave no page, and for which it is therefore no use to wait."""
 
     def extras(self, is_async: bool) -> dict[str, Callable[..., Any]]:
-        """What the decorated view gains."""
         engine = self.engine
 
         async def awaited(*, wait: bool = False) -> bool:
@@ -82,7 +86,7 @@ class View:
     async def serve(
         self, runtime: Runtime, visit: Visit, view: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        rules = self.rules
+        rules = visit.rules = self.rules
         headers, roles = rules.sift(visit.headers)
         if visit.method not in ("GET", "HEAD") or roles & BODY:
             result = await visit.call(partial(view, *args, **kwargs))
@@ -209,12 +213,10 @@ class View:
         )
 
     def _refuse(self, visit: Visit, refusal: Exception) -> Any:
-        """Clients that were refused together mustn't all return together."""
         self._source.bypassed["overloaded"] += 1
-        soonest = ceil(getattr(refusal, "retry_after", 1)) or 1
         headers = [
             ("Content-Type", "text/plain; charset=utf-8"),
-            ("Retry-After", str(_random.randint(soonest, soonest + max(4, soonest // 2)))),
+            ("Retry-After", str(retry_after_header(getattr(refusal, "retry_after", 1)))),
             ("Cache-Control", "no-store"),
             ("Cache-Status", "cachelayer; detail=overloaded"),
         ]

@@ -1,6 +1,5 @@
 """What the policy needs of a framework: one request, and the way to answer it."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -8,8 +7,10 @@ from typing import Any, NamedTuple
 
 from cachelayer.core.keys import digest
 from cachelayer.web.portraits import portrait
-from cachelayer.web.rules import Matcher, header_name
+from cachelayer.web.rules import Matcher, Rules, header_name
 from cachelayer.web.watching import ABSENT, ADDRESS, HEADERS, SELF, SESSION, Watch
+
+HANDLERS = ("get", "head", "post", "put", "patch", "delete", "options")
 
 Headers = Sequence[tuple[str, str]]
 
@@ -42,7 +43,11 @@ class Visit(ABC):
     """Arguments of these types are no part of a key."""
     identity: Hashable = None
     """The user, if one has been resolved."""
+    rules: Rules
+    """Set by the view that it has come to."""
     declared_query: Matcher | None = None
+    other_requests: tuple[object, ...] = ()
+    """What `request` wraps."""
     session: Any = None
     instance: Any = None
     """The view's object, if it was made for this request."""
@@ -84,6 +89,10 @@ class Visit(ABC):
     def header(self, name: str) -> str | None:
         """By its lower-case name."""
 
+    @abstractmethod
+    async def user_id(self) -> object:
+        """Of the user that the framework has authenticated, or None."""
+
     def is_slow(self, fact: str) -> bool:
         """Whether working it out may take a query."""
         return False
@@ -106,8 +115,9 @@ class Visit(ABC):
         An object that can't be compared may have been made from anything in the request.
         """
         if fact not in self._portraits:
-            self._portraits[fact] = portrait(self._value_of(fact)) or portrait(
-                [self.look_up(ADDRESS), [pair for pair in self.headers if header_name(pair[0])]]
+            watched = self.request, self.instance, *self.other_requests
+            self._portraits[fact] = portrait(self._value_of(fact), watched) or portrait(
+                [self.look_up(ADDRESS), self.query, [pair for pair in self.headers if header_name(pair[0])]]
             )
         return self._portraits[fact]
 
@@ -125,7 +135,7 @@ class Visit(ABC):
         return sorted(
             name
             for name, value in (vars(self.instance) if self.instance is not None else {}).items()
-            if not (name in self.usual_attributes or value is self.request or inspect.isroutine(value))
+            if not (name in self.usual_attributes or name in HANDLERS or value is self.request)
         )
 
     async def digest_of(self, facts: Sequence[str]) -> bytes:

@@ -1,12 +1,14 @@
 """Real servers on free loopback ports."""
 
+import http.client
+import json
 import os
 import shutil
 import signal
 import socket
 import subprocess
 import tempfile
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import redis
@@ -84,6 +86,41 @@ class Listener(Server):
     def kill(self):
         self.process.terminate()  # So that it takes its workers along.
         self.process.wait()
+
+
+class EtcdServer(Server):
+    def __init__(self):
+        super().__init__("etcd", ())
+        self._directory, self._peer = tempfile.TemporaryDirectory(prefix="etcd"), free_port()
+        self.url = f"etcd://{self.address}"
+        self.start()
+
+    def _arguments(self):
+        ours, peer = f"http://{self.address}", f"http://127.0.0.1:{self._peer}"
+        os.environ.setdefault("ETCD_UNSUPPORTED_ARCH", "arm64")  # Older ones ask for it there.
+        return [
+            *(f"--{option}={ours}" for option in ("listen-client-urls", "advertise-client-urls")),
+            *(f"--{option}={peer}" for option in ("listen-peer-urls", "initial-advertise-peer-urls")),
+            *(f"--initial-cluster=default={peer}", f"--data-dir={self._directory.name}"),
+            *("--logger=zap", "--log-level=error", "--heartbeat-interval=10", "--election-timeout=100"),
+        ]
+
+    def post(self, path, **body):
+        with closing(http.client.HTTPConnection(self.address, timeout=5)) as connection:
+            connection.request("POST", f"/v3/{path}", json.dumps(body))
+            return connection.getresponse().status == 200
+
+    def _answers(self):
+        with suppress(OSError):
+            return self.post("maintenance/status")
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __exit__(self, *_):
+        self.kill()
+        self._directory.cleanup()
 
 
 class MemcachedServer(Server):

@@ -47,7 +47,7 @@ def fetch(server, path, headers=None, address="127.0.0.1", body=None):
         connection.request("GET" if body is None else "POST", path, body, headers or {})
         response = connection.getresponse()
         return SimpleNamespace(
-            status=response.status, headers=response.headers, text=response.read().decode()
+            status=response.status, headers=response.headers, text=response.read().decode(errors="replace")
         )
 
 

@@ -1,12 +1,14 @@
 import asyncio
 import inspect
+import shutil
 import threading
 
 import httpx
 import pytest
+from selenium import webdriver
 
 from cachelayer_conformance.races import PATIENCE
-from tests.support.web_servers import EXAMPLE, gunicorn
+from tests.support.web_servers import EXAMPLE, chromium_options, gunicorn
 from tests.web import django_project
 from tests.web.sites import FRAMEWORKS
 
@@ -111,3 +113,14 @@ def dashboard(server, tmp_path, monkeypatch, cleanup):
     monkeypatch.setenv("DASHBOARD_ADMIN_TOKEN", TOKEN)
     monkeypatch.setenv("DASHBOARD_DATABASE", str(tmp_path / "dashboard.sqlite3"))
     return cleanup.enter_context(gunicorn("dashboard:app", "--chdir", EXAMPLE, "--threads", 4, "--preload"))
+
+
+@pytest.fixture
+def chromium(tmp_path):
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    for option in chromium_options(tmp_path / "profile"):
+        options.add_argument(option)
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
+        yield browser

@@ -3,6 +3,9 @@
 import os
 
 from cachelayer import Cache
+from cachelayer.traffic import WaitingRoom
+from cachelayer.web import gates
+from cachelayer.web.wsgi import WaitingRoomMiddleware
 from tests.web import django_project
 from tests.web.sites import FRAMEWORKS
 from tests.web.test_privacy import IDENTITIES
@@ -19,3 +22,11 @@ def app():
     for name, body in bodies.items():
         site.add(name, body, site.cached_view(cache, 600, name=name))
     return site.app
+
+
+def sale():
+    site = FRAMEWORKS["flask"]()
+    site.add("page", lambda seen: "Welcome", lambda view: view)
+    room = WaitingRoom(Cache(), "sale", capacity=1)
+    gates._LONGEST_POLL = 1
+    return WaitingRoomMiddleware(site.app, room, secret="a secret for the tests")

@@ -39,8 +39,9 @@ class Flask:
     def __init__(self, is_async=False):
         import flask
 
-        from cachelayer.web.flask import cached_view
+        from cachelayer.web.flask import cached_view, rate_limit
 
+        self.rate_limit = rate_limit
         self.app, self.cached_view, self._is_async = flask.Flask(__name__), cached_view, is_async
         self.app.secret_key = "a secret for the tests"
         self.app.before_request(lambda: setattr(flask.g, "who", flask.request.headers.get("X-Real-IP")))
@@ -83,7 +84,9 @@ class Starlette:
         from starlette.applications import Starlette
         from starlette.middleware.sessions import SessionMiddleware
 
-        from cachelayer.web.fastapi import cached_view
+        from cachelayer.web.fastapi import cached_view, rate_limit
+
+        self.rate_limit = rate_limit
 
         def note_who(app):
             async def middleware(scope, receive, send):
@@ -143,8 +146,9 @@ class Django:
         from django.core.handlers.asgi import ASGIHandler
         from django.core.handlers.wsgi import WSGIHandler
 
-        from cachelayer.web.django import cached_view
+        from cachelayer.web.django import cached_view, rate_limit
 
+        self.rate_limit = rate_limit
         django_project.urlpatterns.clear()
         self.app, self.cached_view = ASGIHandler() if is_async else WSGIHandler(), cached_view
         self.is_asgi, self._is_rest = is_async, is_rest

@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import sqlite3
 import subprocess
 import sys
@@ -9,7 +8,6 @@ from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
-from selenium import webdriver
 from selenium.webdriver import Keys
 
 from cachelayer import ConfigError
@@ -17,7 +15,7 @@ from cachelayer.admin.django import admin_urls
 from cachelayer.admin.fastapi import admin_app
 from cachelayer.admin.flask import admin_blueprint
 from cachelayer_conformance.races import eventually
-from tests.support.web_servers import chromium_options, fetch
+from tests.support.web_servers import fetch
 from tests.web.conftest import TOKEN
 from tests.web.sites import FRAMEWORKS
 
@@ -136,17 +134,6 @@ def test_the_page_alone_listens_on_loopback_and_serves_metrics(shared_redis, ope
     assert process.returncode == 0
 
 
-@pytest.fixture
-def chromium(tmp_path):
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    for option in chromium_options(tmp_path / "profile"):
-        options.add_argument(option)
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
-        yield browser
-
-
 def test_an_operator_invalidates_a_tag_by_keyboard_in_chromium(dashboard, chromium, server):
     def text(id_):
         return chromium.find_element("id", id_).text
@@ -164,7 +151,10 @@ def test_an_operator_invalidates_a_tag_by_keyboard_in_chromium(dashboard, chromi
     assert not any("Harbour" in page for page in pages())
 
     chromium.get(f"{dashboard.url}/cache")
-    eventually(lambda: "token is missing or wrong" in text("health"))
+    eventually(lambda: "Enter the token" in text("health"))
+    chromium.switch_to.active_element.send_keys("a wrong one", Keys.ENTER)
+    eventually(lambda: "token is wrong" in text("health"))
+    chromium.find_element("id", "token").clear()
     chromium.find_element("id", "token").send_keys(TOKEN, Keys.ENTER)
     eventually(lambda: "dashboard.agency" in text("functions"))
     for tag in ("agency:3", HTML):

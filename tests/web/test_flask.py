@@ -5,6 +5,8 @@ import flask_login
 import pytest
 from flask import Flask, after_this_request, flash, g, render_template_string, request, send_file
 from flask.views import MethodView
+from markupsafe import Markup
+from werkzeug.datastructures import MultiDict
 
 from cachelayer.web.flask import cached_view
 from tests.web.test_privacy import cookies_of
@@ -108,7 +110,7 @@ def test_signs_of_what_is_added_after_the_view(app, get, cache, reason, act):
 def test_state_from_before_the_view(app, get, cache):
     class Opaque:
         def __init__(self):
-            self.address = lambda address=request.remote_addr: address
+            self.addresses = (address for address in [request.remote_addr])
 
     @app.before_request
     def before():
@@ -126,7 +128,7 @@ def test_state_from_before_the_view(app, get, cache):
 
     bodies = {
         "db": lambda: g.db and g.setdefault("note", "x"),
-        "geo": lambda: g.geo.address(),
+        "geo": lambda: next(g.geo.addresses),
         "nonce": lambda: request.nonce,
     }
     for name, body in bodies.items():
@@ -183,17 +185,21 @@ def test_state_counts_as_it_was_before_the_view_changed_it(app, get, cache):
     assert [get("/", headers).text for headers in ({"X-Notice": "overdue"}, {})] == ["overdue", "none"]
 
 
-def test_a_row_counts_with_its_columns(app, get, cache):
-    from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+@pytest.mark.parametrize(
+    "data", [([1], 3), ([1], ["red"]), (1, 2, 3, 4), ("a", {"b": "\n"}), (Markup("<b>"),)]
+)
+def test_a_tuple_may_mean_something_else_further_out(app, get, cache, data):
+    view = cached_view(cache, 60)(lambda: data)
+    app.get("/")(lambda: repr(view()))
+    assert ([get("/").text for _ in range(2)], view.stats().loads) == ([repr(data)] * 2, 1)
 
-    class Base(DeclarativeBase): ...
 
-    class User(Base):
-        __tablename__ = "user"
-        id: Mapped[int] = mapped_column(primary_key=True)
-        role: Mapped[str]
-
-    roles = iter(["admin", "admin", "guest"])
-    app.before_request(lambda: setattr(g, "user", User(id=1, role=next(roles))))
-    app.get("/")(cached_view(cache, 60)(lambda: g.user.role))
-    assert ([get("/").text for _ in range(3)], cache.stats().loads) == (["admin", "admin", "guest"], 2)
+def test_what_middleware_makes_of_the_url_is_in_the_key(app, get, cache):
+    app.url_value_preprocessor(lambda _, values: values.update(region=request.remote_addr))
+    app.before_request(lambda: setattr(request, "args", MultiDict({"agent": request.user_agent.string})))
+    app.get("/")(cached_view(cache, 60)(lambda region: region + request.args["agent"]))
+    assert [get("/", {"User-Agent": agent}, address=n).text for n, agent in ("1a", "2a", "1b")] == [
+        "1a",
+        "2a",
+        "1b",
+    ]

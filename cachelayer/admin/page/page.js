@@ -5,16 +5,21 @@ const POINTS = 40;
 const rates = new Map();
 let previous, timer;
 
-if (location.hash.startsWith("#token=")) {
-  sessionStorage.cachelayerToken = location.hash.slice(7);
-  history.replaceState(null, "", location.pathname);
+function start() {
+  if (location.hash.startsWith("#token=")) {
+    sessionStorage.cachelayerToken = location.hash.slice(7);
+    history.replaceState(null, "", location.pathname);
+  }
+  refresh();
 }
 
 async function call(path, body) {
   const headers = { "X-Cachelayer": "1", "Content-Type": "application/json" };
   if (sessionStorage.cachelayerToken) headers.Authorization = `Bearer ${sessionStorage.cachelayerToken}`;
-  const response = await fetch(BASE + path, { headers, method: body ? "POST" : "GET", body: JSON.stringify(body) });
+  const signal = AbortSignal.timeout(body ? 60_000 : 10_000);
+  const response = await fetch(BASE + path, { headers, signal, method: body ? "POST" : "GET", body: JSON.stringify(body) });
   $("login").hidden = response.status !== 401;
+  if (!$("login").hidden) $("token").focus();
   if ([401, 403].includes(response.status) && !body) document.querySelector("main").hidden = true;
   const answer = await response.json().catch(() => ({ error: `the site answered ${response.status}, but not in JSON` }));
   if (answer.error) throw new Error(answer.error);
@@ -29,7 +34,7 @@ function say(id, text, isBad) {
 const count = (n) => n.toLocaleString("en", { maximumFractionDigits: n < 10 ? 1 : 0 });
 const percent = (ratio) => `${Math.round(100 * ratio)}%`;
 const bytes = (n) => (n < 1e3 ? `${n} B` : n < 1e6 ? `${count(n / 1e3)} kB` : `${count(n / 1e6)} MB`);
-const listed = (figures) => Object.entries(figures).map(([k, n]) => `${k.replaceAll("_", " ")} ${count(n)}`).join(", ");
+const listed = (figures) => Object.entries(figures).map(([k, n]) => `${k.replaceAll("_", " ")}: ${count(n)}`).join(", ");
 const processes = (n) => `${n} process${n === 1 ? "" : "es"}`;
 
 function span(seconds) {
@@ -60,7 +65,7 @@ function fill(id, items, columns) {
   if (!table.tHead) {
     table.append(make("thead", make("tr", ...labels.map((label) => make("th", label)))), make("tbody"));
   }
-  const body = table.tBodies[0];
+  const body = table.tBodies[0], focused = document.activeElement.ariaLabel;
   while (body.rows.length > items.length) body.deleteRow(-1);
   items.forEach((item, index) => {
     const row = body.rows[index] ?? body.insertRow();
@@ -72,6 +77,7 @@ function fill(id, items, columns) {
       if (!isSame) cell.replaceChildren(content);
     });
   });
+  [...body.querySelectorAll("button")].find((button) => button.ariaLabel === focused)?.focus({ preventScroll: true });
 }
 
 function invalidateButton(name) {
@@ -141,7 +147,9 @@ async function refresh() {
   try {
     show(await call("api/state"));
   } catch (error) {
-    say("health", $("login").hidden ? `No figures: ${error.message}` : error.message, true);
+    if ($("login").hidden) say("health", `No figures: ${error.message}`, true);
+    else if (sessionStorage.cachelayerToken) say("health", "That token is wrong.", true);
+    else say("health", "Enter the token.");
   }
   clearTimeout(timer);
   if ($("live").checked && $("login").hidden && !document.hidden) timer = setTimeout(refresh, 2000);
@@ -166,7 +174,8 @@ $("login").onsubmit = (event) => {
 };
 $("invalidate").onsubmit = (event) => {
   event.preventDefault();
-  invalidate({ [$("kind").value]: [$("name").value] }, $("name").value);
+  const name = $("name").value.trim();
+  invalidate({ [$("kind").value]: [name] }, name);
 };
 $("clear").onclick = () => {
   if (confirm(`Clear all of ${$("namespace").textContent}? Every page will be computed again.`)) {
@@ -174,4 +183,5 @@ $("clear").onclick = () => {
   }
 };
 $("live").onchange = document.onvisibilitychange = refresh;
-refresh();
+window.onhashchange = start;
+start();

@@ -73,7 +73,8 @@ class Queue(Rows):
         self._begin_process()
         with suppress(BackendUnavailable):  # Then the first write checks it.
             run(self._journals.blocking.check())
-        self.engine.parts.add(self)
+        with self.engine.lock:
+            self.engine.parts.add(self)
 
     def figures(self) -> Figures:
         status = run(self._journal(self.engine.blocking).status())

@@ -3,16 +3,19 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from django.utils.functional import cached_property
 from rest_framework.exceptions import APIException
+from rest_framework.renderers import JSONRenderer
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
+from cachelayer.errors import ConfigError
 from cachelayer.web.django.visits import DjangoVisit
 from cachelayer.web.portraits import portrait
+from cachelayer.web.visit import Reply
 from cachelayer.web.watching import Watch, disguised
 
 _PLAIN = {
@@ -33,7 +36,7 @@ _PLAIN |= {
     "version",
     "versioning_scheme",
 }
-_USUAL = {"args", "kwargs", "headers", "format_kwarg", "action", "action_map", "basename", "detail"}
+_USUAL = {"headers", "format_kwarg", "action", "action_map", "basename", "detail"}
 _USUAL |= {"name", "suffix", "description", "_negotiator"}
 _FACTS = {"_user": "request.user", "_auth": "request.auth", "_authenticator": "request.auth"}
 
@@ -44,6 +47,9 @@ class _Replay(Response):  # type: ignore[misc]
     status_code: int
     _is_sent = False
 
+    _kept_data: bytes | None = None
+    """As JSON. Empty if the body is just that, and None if it couldn't be kept."""
+
     def __init__(self, body: bytes, status: int, own: Any) -> None:
         super().__init__(status=status)
         self.content, self._own = body, own
@@ -52,9 +58,12 @@ class _Replay(Response):  # type: ignore[misc]
     @cached_property
     def _data(self) -> Any:
         if self._own is not None:
-            return getattr(self._own, "data", None)
-        is_json = re.search(r"[/+]json", self.headers.get("Content-Type", ""))
-        return json.loads(self._container[0]) if is_json else {} if self.status_code == 304 else None
+            return self._own.data
+        if self._kept_data is None:
+            return None
+        return json.loads(
+            self._kept_data or self._container[0] or (b"{}" if self.status_code == 304 else b"null")
+        )
 
     @property
     def data(self) -> Any:
@@ -63,8 +72,13 @@ class _Replay(Response):  # type: ignore[misc]
 
     @data.setter
     def data(self, value: Any) -> None:
+        if hasattr(self, "_own"):
+            if self._kept_data is None and not self._is_sent:
+                raise ConfigError(
+                    "this cached response's data isn't JSON, so it can be changed only inside the view"
+                )
+            self._render_again_if(True)
         self._data = value
-        self._render_again_if(hasattr(self, "_own"))
 
     def _render_again_if(self, is_needed: bool) -> None:
         if is_needed and not self._is_sent and self.status_code != 304:
@@ -82,7 +96,7 @@ class RestVisit(DjangoVisit):
     def __init__(self, request: Any, is_async: bool) -> None:
         super().__init__(request._request, is_async)
         self.request, self.plumbing, self._own = request, (type(request),), vars(request)
-        self.instance = request.parser_context["view"]
+        self.instance, self.other_requests = request.parser_context["view"], (request._request,)
         media_type = re.sub(r";\s*q=[\d.]*", "", request.accepted_media_type)
         self.place = self.place, portrait((media_type, request.accepted_renderer.format, request.version))
         if request.auth is not None:
@@ -108,8 +122,28 @@ class RestVisit(DjangoVisit):
         """The view's own `finalize_response` comes later, for a hit too."""
         return APIView.finalize_response(self.instance, self.request, response)
 
-    def _blank(self, body: bytes, status: int, own: Any) -> Any:
-        return _Replay(body, status, own)
+    def take_apart(self, response: Any) -> Reply:
+        reply, data = super().take_apart(response), None
+        if not isinstance(response, Response):
+            return reply
+        if type(response.accepted_renderer).render is JSONRenderer.render:
+            data = b""
+        else:
+            with suppress(TypeError, ValueError):
+                data = json.dumps(response.data).encode()
+        kept = {
+            "_kept_data": data,
+            "template_name": response.template_name,
+            "content_type": response.content_type,
+        }
+        return reply._replace(extras=(*reply.extras, *kept.items()))
+
+    def _blank(self, body: bytes, status: int, extras: Any, own: Any) -> Any:
+        return (
+            _Replay(body, status, own)
+            if "_kept_data" in dict(extras)
+            else super()._blank(body, status, extras, own)
+        )
 
     def status_of(self, error: Exception) -> int | None:
         return error.status_code if isinstance(error, APIException) else super().status_of(error)

@@ -1,7 +1,6 @@
-"""`cached_view`, in each of the ways that Django's views are decorated."""
+"""`cached_view` and `rate_limit`, in each of the ways that Django's views are decorated."""
 
 import functools
-import inspect
 import sys
 from collections.abc import Callable
 from importlib import import_module
@@ -16,67 +15,83 @@ from cachelayer.cache import Cache
 from cachelayer.core.calls import Ttl
 from cachelayer.errors import ConfigError
 from cachelayer.strategies.identity import layers_of
-from cachelayer.web.decorating import ViewDecorator, decorate, name_of
+from cachelayer.traffic import RateLimiter
+from cachelayer.web.decorating import F, Recipe, Server, ViewDecorator, decorate, name_of
 from cachelayer.web.django.visits import DjangoVisit
-from cachelayer.web.options import ViewOptions, read_setup
-from cachelayer.web.view import View
+from cachelayer.web.limiting import AnyRules, LimitOptions, limiting
+from cachelayer.web.options import ViewOptions
+from cachelayer.web.view import caching
+from cachelayer.web.visit import HANDLERS
 
 
 def cached_view(cache: Cache, ttl: Ttl, **options: Unpack[ViewOptions]) -> ViewDecorator:
     """Cache the responses of a view, a method or a class, also by `method_decorator`. Put guards above it."""
-    setup = read_setup(cache, ttl, options)
-    by_class: dict[tuple[type, str], View] = {}
+    return _Decorator(caching(cache, ttl, options))
 
-    def for_one_request(instance: object, method: Any) -> Any:
-        place = type(instance), method.__name__
-        if place not in by_class:
-            name = f"{name_of(place[0])}.{method.__name__}"
-            by_class[place] = View(setup, getattr(method, "__func__", method), name, is_bound=True)
-        return _wrap(by_class[place], method, instance)
 
-    def decorator(target: Any) -> Any:
-        if (
-            getattr(target, "__module__", None) == "django.utils.decorators"
-        ):  # `method_decorator` tries it out.
-            return target
-        if hasattr(target, "cls") and "rest_framework.views" in sys.modules and not isinstance(target, type):
-            raise ConfigError(
-                "put @cached_view below @api_view, or on the class, so that authentication runs before it"
-            )
-        if getattr(getattr(target, "__code__", None), "co_qualname", "") == "View.as_view.<locals>.view":
-            cls = target.view_class  # Its mixins must run on every request, so the cache goes inside.
-            names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
-            cached = decorate(setup, _wrap, type(cls)(cls.__name__, (cls,), names))
-            rebuilt = cached.as_view(**target.view_initkwargs)
-            vars(rebuilt).update(
-                vars(target) | {name: getattr(cached.get, name) for name in ("invalidate_all", "stats")}
-            )
-            return rebuilt
+def rate_limit(
+    where: Cache | RateLimiter, rules: AnyRules = None, **options: Unpack[LimitOptions]
+) -> Callable[[F], F]:
+    """Answer 429 beyond a limit, such as "20/s" for each address. It goes above `cached_view`."""
+    return _Decorator(limiting(where, rules, options))
+
+
+class _Decorator:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._by_class: dict[tuple[type, str], Server] = {}
+
+    def __call__(self, target: Any) -> Any:
+        if getattr(target, "__module__", None) == "django.utils.decorators":
+            return target  # `method_decorator` is only trying it out.
+        if self._recipe.must_follow_guards and not isinstance(target, type):
+            if hasattr(target, "cls") and "rest_framework.views" in sys.modules:
+                raise ConfigError(
+                    "put @cached_view below @api_view, or on the class, so that authentication runs before it"
+                )
+            if getattr(getattr(target, "__code__", None), "co_qualname", "") == "View.as_view.<locals>.view":
+                return self._inside_its_class(target)
         # `method_decorator` decorates anew for each request.
         bound = [layer.func for layer in layers_of(target) if isinstance(layer, functools.partial)]
-        instance = bound[0].__self__ if bound and inspect.ismethod(bound[0]) else None
-        if not hasattr(instance, "dispatch"):
-            instance = None
-        if getattr(target, "__name__", None) != "dispatch":
-            if instance is None:
-                return decorate(setup, _wrap, target)
-            return functools.wraps(target)(for_one_request(instance, target))
+        instance = getattr(bound[0], "__self__", None) if bound else None
+        instance = instance if isinstance(instance, ClassBasedView) else None
+        if getattr(target, "__name__", None) == "dispatch":
+            return self._around_handlers(target, instance)
+        if instance is None:
+            return decorate(self._recipe, _wrap, target)
+        return self._for_one_request(instance, target)
 
-        @functools.wraps(target)
-        def dispatch(*args: Any, **kwargs: Any) -> Any:
-            """Caches the handler instead, since `dispatch` is where mixins and DRF check permissions."""
+    def _for_one_request(self, instance: object, method: Any) -> Any:
+        place = type(instance), method.__name__
+        if place not in self._by_class:
+            name = f"{name_of(place[0])}.{method.__name__}"
+            self._by_class[place] = self._recipe.make(getattr(method, "__func__", method), name, True)
+        return functools.wraps(method)(_wrap(self._by_class[place], method, instance))
+
+    def _inside_its_class(self, view: Any) -> Any:
+        """So that its mixins run on every request."""
+        cls = view.view_class
+        names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+        cached = decorate(self._recipe, _wrap, type(cls)(cls.__name__, (cls,), names))
+        rebuilt = cached.as_view(**view.view_initkwargs)
+        vars(rebuilt).update(vars(view), invalidate_all=cached.get.invalidate_all, stats=cached.get.stats)
+        return rebuilt
+
+    def _around_handlers(self, dispatch: Any, instance: object) -> Any:
+        """`dispatch` is where mixins and DRF authenticate, and may be sync for an async view."""
+
+        @functools.wraps(dispatch)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
             view = args[0] if instance is None else instance
-            for verb in ("get", "head"):
+            for verb in ("get", "head") if self._recipe.must_follow_guards else HANDLERS[:-1]:
                 if handler := getattr(view, verb, None):
-                    setattr(view, verb, for_one_request(view, handler))
-            return target(*args, **kwargs)
+                    setattr(view, verb, self._for_one_request(view, handler))
+            return dispatch(*args, **kwargs)
 
-        return dispatch
-
-    return decorator
+        return wrapper
 
 
-def _wrap(view: View, function: Callable[..., Any], instance: object = None) -> Callable[..., Any]:
+def _wrap(view: Server, function: Callable[..., Any], instance: object = None) -> Callable[..., Any]:
     def blocking(*args: Any, **kwargs: Any) -> Any:
         return run(view.serve(view.engine.blocking, _visit(args, instance, False), function, args, kwargs))
 
@@ -94,4 +109,4 @@ def _visit(args: tuple[Any, ...], instance: object, is_async: bool) -> DjangoVis
             return visit
         if hasattr(request, "accepted_renderer"):
             return import_module("cachelayer.web.django.rest").RestVisit(request, is_async)  # type: ignore[no-any-return]
-    raise ConfigError("a cached view was called without a request")
+    raise ConfigError("a view was called without a request")

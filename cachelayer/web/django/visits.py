@@ -1,7 +1,7 @@
 """A request to Django."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from django.utils import timezone, translation
 from django.utils.functional import LazyObject, SimpleLazyObject, cached_property, empty
 
 from cachelayer.errors import ConfigError
+from cachelayer.web.clients import id_of
 from cachelayer.web.environ import EnvironVisit
 from cachelayer.web.portraits import portrait
 from cachelayer.web.scope import watched_scope
@@ -52,7 +53,6 @@ class _Headers(HttpHeaders):
 
 class DjangoVisit(EnvironVisit):
     plumbing: tuple[type, ...] = (HttpRequest,)
-    usual_attributes: Collection[str] = ("args", "kwargs")
     _has_messages = False
 
     def __init__(self, request: Any, is_async: bool) -> None:
@@ -92,6 +92,10 @@ class DjangoVisit(EnvironVisit):
         if fact.startswith("scope."):
             return self._attributes.get("scope", {}).get(fact[6:], ABSENT)
         return super().look_up(fact)
+
+    async def user_id(self) -> object:
+        user = self._attributes.get("user")
+        return await self.querying(lambda: id_of(user)) if _is_unloaded(user) else id_of(user)
 
     def is_slow(self, fact: str) -> bool:
         kind, _, name = fact.partition(".")
@@ -174,7 +178,7 @@ class DjangoVisit(EnvironVisit):
         )
 
     def build(self, status: int, headers: Headers, body: bytes, extras: Any, own: Any) -> Any:
-        response = self._blank(body, status, own)
+        response = self._blank(body, status, extras, own)
         # They were checked when the view set them.
         response.headers._store = {header[0].lower(): header for header in headers}
         vars(response).update(extras)
@@ -182,7 +186,7 @@ class DjangoVisit(EnvironVisit):
             response._resource_closers = own._resource_closers
         return response
 
-    def _blank(self, body: bytes, status: int, own: Any) -> Any:
+    def _blank(self, body: bytes, status: int, extras: Any, own: Any) -> Any:
         return HttpResponse(body, "text/plain", status)
 
     def mark(self, result: Any, headers: Headers) -> Any:

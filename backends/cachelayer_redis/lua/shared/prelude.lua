@@ -1,4 +1,4 @@
--- Goes before every script. KEYS[1] is the namespace's log; its other keys have the same prefix:
+-- Goes before the scripts. For the cache's, KEYS[1] is the namespace's log; its other keys have the same prefix:
 --
 --   log               sorted set: each recently invalidated name, scored by its position
 --   t:<name>          a name's token: the position at which it was made. Invalidating deletes it.
@@ -18,10 +18,12 @@ local LOG_NAMES = 10000
 -- tostring would keep only 14 digits.
 local function digits(number) return string.format('%d', number) end
 
-local function now()
+local function microseconds()
   local time = call('TIME')
-  return time[1] * 1000 + math.floor(time[2] / 1000)
+  return time[1] * 1000000 + time[2]
 end
+
+local function now() return math.floor(microseconds() / 1000) end
 
 local function words(text)
   local list = {}
@@ -58,8 +60,7 @@ end
 -- A full server lets a script go on writing once it has deleted, so DEL comes first, here and elsewhere.
 local function start_log()
   call('DEL', log, prefix .. 'processes')
-  local time = call('TIME')
-  local position = digits(time[1] * 1000000 + time[2])
+  local position = digits(microseconds())
   call('ZADD', log, position, '')
   call('PEXPIRE', log, 2 * DAY)
   make_token(prefix .. 't:*', position, DAY)

@@ -1,0 +1,86 @@
+"""Rate limits, waiting rooms and locks, each step in one script."""
+
+import struct
+from collections.abc import Awaitable, Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from redis.exceptions import NoScriptError
+
+from cachelayer.backend.traffic import (
+    ROOM_FLOW_MEMORY,
+    ROOM_WORK_PER_CALL,
+    Check,
+    Limits,
+    Locks,
+    Quota,
+    Rooms,
+    RoomTerms,
+    Standing,
+    Taken,
+    Traffic,
+    Verdict,
+)
+from cachelayer_redis import scripts
+from cachelayer_redis.scripts import Script
+from cachelayer_redis.server import pack_command
+
+Execute = Callable[[bytes, int], Awaitable[list[Any]]]
+Route = Callable[[str], tuple[bytes, Execute]]
+"""From a name to the prefix of its keys, and the way to their node."""
+
+_pack_cost, _unpack_verdict = struct.Struct("<dd").pack, struct.Struct("<5d").unpack
+_ROOM_KEYS = b"queue", b"polls", b"active", b"admissions", b"figures"
+
+
+def open_traffic(route: Route, channel: bytes, raise_errors: Callable[[list[Any]], None]) -> Traffic:
+    return Traffic(*[_RedisTraffic(route, channel, raise_errors)] * 3)
+
+
+@lru_cache(1000)
+def _packed(quota: Quota) -> bytes:
+    return struct.pack("<4d", quota.algorithm, quota.count, quota.period, quota.capacity)
+
+
+class _RedisTraffic(Limits, Rooms, Locks):
+    def __init__(self, route: Route, channel: bytes, raise_errors: Callable[[list[Any]], None]) -> None:
+        self._route, self._channel, self._raise_errors = route, channel, raise_errors
+
+    async def _run(self, execute: Execute, script: Script, *arguments: object) -> Any:
+        (reply,) = await execute(pack_command((b"EVALSHA", script.sha, *arguments)), 1)
+        if isinstance(reply, Exception):
+            if isinstance(reply, NoScriptError):  # It didn't run, so sending it again is safe.
+                (reply,) = await execute(pack_command((b"EVAL", script.text, *arguments)), 1)
+            self._raise_errors([reply])
+        return reply
+
+    async def hit(self, home: str, checks: Sequence[Check], cost: int, now: int | None = None) -> Verdict:
+        prefix, execute = self._route(home)
+        keys, numbers = [], _pack_cost(cost, now or 0)
+        for quota, key in checks:
+            keys.append(prefix + key.encode())
+            numbers += _packed(quota)
+        binds, wait, left, reset, delay = _unpack_verdict(
+            await self._run(execute, scripts.LIMIT, len(keys), *keys, numbers)
+        )
+        return int(binds), int(wait), int(left), int(reset), int(delay)
+
+    async def visit(self, room: RoomTerms, visitor: str, hold: int, now: int | None = None) -> Standing:
+        prefix, execute = self._route(room.name)
+        keys = [b"%b%b:%b" % (prefix, room.name.encode(), part) for part in _ROOM_KEYS]
+        numbers = struct.pack("<9d", hold, now or 0, *room[1:], ROOM_WORK_PER_CALL, ROOM_FLOW_MEMORY)
+        position, active, queued, departures = await self._run(
+            execute, scripts.ROOM, 5, *keys, visitor, numbers
+        )
+        return Standing(position, active, queued, float(departures))
+
+    async def acquire(self, name: bytes, owner: bytes, ttl: int) -> int | Taken:
+        prefix, execute = self._route(name.decode())
+        keys = prefix + name, prefix + b"fencing"
+        reply = await self._run(execute, scripts.ACQUIRE, 2, *keys, owner, -(-ttl // 1000))
+        return Taken((reply[0] + 1) / 1000) if type(reply) is list else int(reply)
+
+    async def extend(self, name: bytes, owner: bytes, ttl: int) -> bool:
+        prefix, execute = self._route(name.decode())
+        arguments = prefix + name, owner, -(-ttl // 1000), self._channel, name
+        return bool(await self._run(execute, scripts.EXTEND, 1, *arguments))

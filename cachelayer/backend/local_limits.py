@@ -1,0 +1,148 @@
+"""Rate limits inside one process: the twin of limit.lua.
+
+Each algorithm takes a subject's state, or None, and gives the wait, the units left, the time until all are
+back, the delay, and the state to keep if the hit is charged.
+"""
+
+import threading
+import time
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from math import ceil
+from operator import itemgetter
+from typing import Any
+
+from cachelayer.backend.traffic import SECOND, Algorithm, Check, Limits, Quota, Verdict
+
+MAX_SUBJECTS = 50_000
+
+Result = tuple[int, int, int, int, Any]
+
+
+def _token_bucket(quota: Quota, state: Any, now: int, cost: int) -> Result:
+    """A unit is `period` of debt, and a microsecond pays off `count`, so no rate needs rounding."""
+    count, period, debt = quota.count, quota.period, 0
+    if state:
+        debt, last = state
+        if now > last:
+            debt -= (now - last) * count
+            if debt < 0:
+                debt = 0
+        else:
+            now = last
+    after, room = debt + cost * period, quota.capacity * period
+    if after > room:
+        return -((room - after) // count), (room - debt) // period, -(-debt // count), 0, None
+    return 0, (room - after) // period, -(-after // count), 0, (after, now)
+
+
+def _leaky_bucket(quota: Quota, state: Any, now: int, cost: int) -> Result:
+    wait, left, reset, _, kept = _token_bucket(quota, state, now, cost)
+    return wait, left, reset, -((cost * quota.period - kept[0]) // quota.count) if kept else 0, kept
+
+
+def _fixed_window(quota: Quota, state: Any, now: int, cost: int) -> Result:
+    period = quota.period
+    window, used = now // period, 0
+    if state and state[0] >= window:
+        window, used = state
+    reset, left = (window + 1) * period - now, quota.count - used
+    return (reset, left, reset, 0, None) if cost > left else (0, left - cost, reset, 0, (window, used + cost))
+
+
+def _sliding_window(quota: Quota, state: Any, now: int, cost: int) -> Result:
+    count, period = quota.count, quota.period
+    window, used, before = now // period, 0, 0
+    if state and state[0] >= window:
+        window, used, before = state
+    elif state and state[0] == window - 1:
+        before = state[1]
+    rest = min((window + 1) * period - now, period)
+    left = count - used - ceil(before * rest / period)
+    if cost <= left:
+        return 0, left - cost, rest + period, 0, (window, used + cost, before)
+    if used + cost <= count:
+        wait = rest - (count - used - cost) * period // before
+    else:
+        wait = rest + period - max(0, count - cost) * period // max(used, 1)
+    return wait, max(left, 0), rest + period if used else rest, 0, None
+
+
+def _sliding_log(quota: Quota, state: Any, now: int, cost: int) -> Result:
+    """A hit is (time, the total before it, the total after it). Those past `end` were never charged."""
+    hits, end = state if state else (list[Any](), 0)
+    period = quota.period
+    now = max(now, hits[end - 1][0]) if end else now
+    start = bisect_right(hits, now - period, 0, end, key=_time_of)
+    base, total = (hits[start][1], hits[end - 1][2]) if start < end else (0, 0)
+    left = quota.count - (total - base)
+    if cost > left:
+        if start == end:
+            return period, left, 0, 0, None
+        frees = min(bisect_left(hits, base + cost - left, start, end, key=_total_after), end - 1)
+        return hits[frees][0] + period - now, left, hits[end - 1][0] + period - now, 0, None
+    if 2 * start >= end:
+        hits, end = hits[start:end], end - start
+    hits[end:] = [(now, total, total + cost)]
+    return 0, left - cost, period, 0, (hits, end + 1)
+
+
+_time_of, _total_after = itemgetter(0), itemgetter(2)
+DECIDE: dict[Algorithm, Callable[[Quota, Any, int, int], Result]] = {
+    Algorithm.TOKEN_BUCKET: _token_bucket,
+    Algorithm.LEAKY_BUCKET: _leaky_bucket,
+    Algorithm.FIXED_WINDOW: _fixed_window,
+    Algorithm.SLIDING_WINDOW: _sliding_window,
+    Algorithm.SLIDING_LOG: _sliding_log,
+}
+
+
+def clock_offset(clock: Callable[[], float]) -> float:
+    """What makes Unix time of a clock, so that a daily window begins at midnight UTC, as on a server."""
+    return time.time() - clock() if clock is time.monotonic else 0
+
+
+class LocalLimits(Limits):
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock, self._offset = clock, clock_offset(clock)
+        self._lock = threading.Lock()
+        self._subjects: dict[str, tuple[Any, int, float]] = {}
+        """The state, when it stops mattering, and how little it is missed: the share of its units left."""
+
+    async def hit(self, home: str, checks: Sequence[Check], cost: int, now: int | None = None) -> Verdict:
+        return self.decide(checks, cost, now)
+
+    def decide(self, checks: Sequence[Check], cost: int, now: int | None = None) -> Verdict:
+        if now is None:
+            now = int((self._clock() + self._offset) * SECOND)
+        subjects, charges, index = self._subjects, [], 0
+        binds = longest = delay = fewest = back_in = 0
+        with self._lock:
+            for quota, key in checks:
+                known = subjects.get(key)
+                wait, left, reset, own_delay, state = DECIDE[quota.algorithm](
+                    quota, known and known[0], now, cost
+                )
+                if wait:
+                    if known:  # One who has been refused is the last to be forgotten.
+                        subjects[key] = known[0], known[1], -1
+                else:
+                    charges.append((key, (state, now + reset, left / quota.capacity)))
+                    if own_delay > delay:
+                        delay = own_delay
+                if wait > longest or not index or (not longest and left < fewest):
+                    binds, longest, fewest, back_in = index, wait, left, reset
+                index += 1
+            if longest:
+                return binds, longest, fewest, back_in, 0
+            subjects.update(charges)
+            if len(subjects) > MAX_SUBJECTS:
+                self._forget_some(now)
+        return binds, 0, fewest, back_in, delay
+
+    def _forget_some(self, now: int) -> None:
+        live = [pair for pair in self._subjects.items() if pair[1][1] > now]
+        live.reverse()  # Among equals, the newest stay.
+        live.sort(key=lambda pair: pair[1][2])
+        self._subjects.clear()
+        self._subjects.update(reversed(live[: MAX_SUBJECTS * 3 // 4]))

@@ -1,0 +1,109 @@
+"""What a backend provides for rate limits, waiting rooms and locks. Times here are whole microseconds.
+
+Each operation is atomic, on the server's clock, and raises `BackendUnavailable` on failure. `now` stands in
+for that clock in tests. No invalidation touches any of this state.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+SECOND = 1_000_000
+ROOM_WORK_PER_CALL = 500
+ROOM_FLOW_MEMORY = 300 * SECOND
+
+
+class Algorithm(IntEnum):
+    TOKEN_BUCKET = 0
+    LEAKY_BUCKET = 1
+    FIXED_WINDOW = 2
+    SLIDING_WINDOW = 3
+    SLIDING_LOG = 4
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Quota:
+    """`count` units for each `period`, and at most `capacity` at once."""
+
+    key: str
+    """Printable ASCII. With a subject after it, it names that subject's state."""
+    algorithm: Algorithm
+    count: int
+    period: int
+    capacity: int
+
+
+Check = tuple[Quota, str]
+"""A quota, and the key of one subject's state."""
+Verdict = tuple[int, int, int, int, int]
+"""Which check binds; its wait, 0 if all allow; its units left; when it has them all again; the delay."""
+
+
+class Limits(ABC):
+    algorithms: frozenset[Algorithm] = frozenset(Algorithm)
+    stacks = True
+
+    @abstractmethod
+    async def hit(self, home: str, checks: Sequence[Check], cost: int, now: int | None = None) -> Verdict:
+        """Charge all or none. Checks that may meet in one call have the same `home`.
+
+        The one that binds has the longest wait, or else the fewest units left.
+        """
+
+
+class RoomTerms(NamedTuple):
+    name: str
+    capacity: int
+    admissions: int
+    """The most in any `period`. 0 for no limit."""
+    period: int
+    patience: int
+    max_queued: int
+
+
+class Standing(NamedTuple):
+    position: int
+    """0 if admitted. -1 if neither admitted nor queued."""
+    active: int
+    queued: int
+    departures: float
+    """How many have left, each counting for less by a factor of e for every `ROOM_FLOW_MEMORY`."""
+
+
+class Rooms(ABC):
+    @abstractmethod
+    async def visit(self, room: RoomTerms, visitor: str, hold: int, now: int | None = None) -> Standing:
+        """Reclaim places, and call in those whose turn it is, who then have `patience` to come.
+
+        A visitor joins the queue, or keeps their place, and once admitted for `hold` from now. With a `hold`
+        of 0 they leave.
+        """
+
+
+class Taken(NamedTuple):
+    ask_again_in: float
+    """Seconds."""
+
+
+class Locks(ABC):
+    """A name is printable ASCII. An owner is 15 hex digits, new for each attempt."""
+
+    @abstractmethod
+    async def acquire(self, name: bytes, owner: bytes, ttl: int) -> int | Taken:
+        """Return a token above every earlier one of that name."""
+
+    @abstractmethod
+    async def extend(self, name: bytes, owner: bytes, ttl: int) -> bool:
+        """Whether the owner still held it. A `ttl` of 0 releases it, and sends `Released` to any waiters."""
+
+    def watch(self, name: bytes, seconds: float) -> bool:
+        """For a server with no feed of messages: block until it is free, or for so long. Say which."""
+        return False
+
+
+class Traffic(NamedTuple):
+    limits: Limits | None = None
+    rooms: Rooms | None = None
+    locks: Locks | None = None

@@ -1,0 +1,110 @@
+"""What one cache's guards share in this process, however often they are made anew."""
+
+import os
+import re
+import threading
+from collections.abc import Callable
+from typing import Literal
+from uuid import UUID
+from weakref import WeakKeyDictionary
+
+from cachetools import LRUCache
+
+from cachelayer.backend.local_limits import LocalLimits
+from cachelayer.backend.local_rooms import LocalRooms
+from cachelayer.cache import Cache
+from cachelayer.config import reject_unknown
+from cachelayer.core.engine import Engine
+from cachelayer.core.keys import digest
+from cachelayer.core.reporter import Figures
+from cachelayer.core.runtime import Runtime
+from cachelayer.errors import ConfigError, UncacheableArgument
+
+OnOutage = Literal["local", "open", "closed"]
+
+FORMAT = 1
+_MAX_TALLIES = 500
+is_readable = re.compile(r"[!-\"$-~]{1,64}").fullmatch
+
+
+class Tally:
+    def __init__(self, kind: str, name: str, events: tuple[str, ...]) -> None:
+        self.kind, self.name, self.counts = kind, name, dict.fromkeys(events, 0)
+        self.levels: Callable[[], dict[str, float]] = dict
+
+    def figures(self) -> Figures:
+        return Figures(self.kind, self.name, dict(self.counts), self.levels())
+
+
+class Home:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._tallies: LRUCache[tuple[str, str], Tally] = LRUCache(_MAX_TALLIES)
+        self.begin_process()
+
+    def begin_process(self) -> None:
+        self._lock = threading.Lock()
+        self.limits, self.rooms = LocalLimits(self._clock), LocalRooms(self._clock)
+        """For an outage."""
+        self.refused: dict[str, tuple[float, int, int, float]] = {}
+        """By key: until when, from which cost up, the units left, and when all are back."""
+        for tally in self._tallies.values():
+            tally.counts.update(dict.fromkeys(tally.counts, 0))
+
+    def tally(self, engine: Engine, kind: str, name: str, *events: str) -> Tally:
+        with self._lock:
+            tally = self._tallies.setdefault((kind, name), Tally(kind, name, events))
+        with engine.lock:
+            engine.parts.add(tally)
+        return tally
+
+
+_homes: WeakKeyDictionary[Engine, Home] = WeakKeyDictionary()
+
+
+def home_of(cache: object) -> tuple[Engine, Home]:
+    cache = getattr(cache, "cache", cache)  # Django's, if its backend is ours.
+    if not isinstance(cache, Cache):
+        raise ConfigError(f"give a cachelayer Cache first, not {type(cache).__name__}")
+    return cache._engine, home_at(cache._engine)
+
+
+def home_at(engine: Engine) -> Home:
+    return _homes.get(engine) or _homes.setdefault(engine, Home(engine.clock))
+
+
+def read_name(name: object, what: str) -> str:
+    if not (isinstance(name, str) and name):
+        raise ConfigError(f"{what} must be a string that isn't empty")
+    return spelled(name) if ":" not in name else "#" + digest(str.__str__(name)).decode()
+
+
+def read_on_outage(on_outage: str) -> str:
+    reject_unknown([str(on_outage)], ("local", "open", "closed"), "on_outage")
+    return on_outage
+
+
+def spelled(subject: object) -> str:
+    """Short, plain text stays readable on the server."""
+    if not isinstance(subject, str | int | UUID) or isinstance(subject, bool):
+        raise UncacheableArgument(
+            f"a client or visitor is a string, a number or a UUID, not {type(subject).__name__}"
+        )
+    text = str.__str__(subject) if isinstance(subject, str) else str(subject)
+    return text if is_readable(text) else "#" + digest(text).decode()
+
+
+async def reach(engine: Engine, runtime: Runtime) -> None:
+    """Raises at once during an outage, whose end only the follower notices."""
+    if not engine.follower.ready.is_set:
+        await engine.warm_up(runtime)
+    engine.link.check_up()
+
+
+def _after_fork() -> None:
+    for home in list(_homes.values()):
+        home.begin_process()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,191 @@
+"""`Lock`: one holder among all processes, with a token that lets a database tell the latest."""
+
+import asyncio
+import os
+import threading
+import time
+from collections.abc import Hashable
+from contextlib import suppress
+from math import inf
+
+from cachelayer.backend import run
+from cachelayer.backend.traffic import SECOND, Taken
+from cachelayer.cache import Cache
+from cachelayer.core.link import log
+from cachelayer.core.runtime import Runtime, Signal
+from cachelayer.errors import CacheError, ConfigError, LockLost, LockTimeout
+from cachelayer.traffic.home import FORMAT, read_name
+from cachelayer.traffic.lock_servers import LockServer, server_for
+from cachelayer.units import Duration, to_seconds
+
+_SHORTEST_TTL = 0.1
+_RENEWALS_PER_TTL = 3
+_OWN: Duration = "the lock's own"
+
+
+class Lock:
+    """On a cache's server, or on an etcd URL. It isn't reentrant, and any number of threads may share it.
+
+    It is renewed while it is held, so `ttl` is how long a dead holder blocks the others. `timeout` is how
+    long to wait for it: 0 tries once, and None waits for ever.
+    """
+
+    def __init__(
+        self, where: Cache | str, name: str, ttl: Duration = 10, *, timeout: Duration | None = 60
+    ) -> None:
+        self.name, self._key = name, (f"m{FORMAT}:" + read_name(name, "a lock's name")).encode()
+        self._ttl, self._timeout = to_seconds(ttl, "ttl"), _read_timeout(timeout)
+        if self._ttl < _SHORTEST_TTL:
+            raise ConfigError(f"ttl={ttl!r} leaves no time to renew the lock: give at least 100 ms")
+        self._server = server_for(where)
+        self._entered: dict[Held, Hashable] = {}
+        self.aio = AsyncLock(self)
+
+    def acquire(self, timeout: Duration | None = _OWN) -> "Held":
+        """Raises `LockTimeout`, or `BackendUnavailable`."""
+        return run(self._acquire(self._server.blocking, timeout))
+
+    async def _acquire(self, runtime: Runtime, timeout: Duration | None) -> "Held":
+        server, seconds = self._server, self._timeout if timeout is _OWN else _read_timeout(timeout)
+        give_up = time.monotonic() + seconds
+        while True:
+            held = Held(self)
+            with server.listening(self._key) as released:
+                try:
+                    answer = await server.acquire(runtime, self._key, held._owner, round(self._ttl * SECOND))
+                except BaseException:  # It may have been granted all the same.
+                    held._begin(0, is_doubtful=True)
+                    raise
+                if not isinstance(answer, Taken):
+                    server.counts["acquired"] += 1
+                    held._begin(answer)
+                    return held
+                if (left := give_up - time.monotonic()) <= 0:
+                    server.counts["timed_out"] += 1
+                    raise LockTimeout(f"the lock {self.name!r} was still held by another after {seconds:g} s")
+                await server.wait(runtime, self._key, released, min(left, answer.ask_again_in))
+
+    def __enter__(self) -> "Held":
+        self._entered[held := self.acquire()] = _caller()
+        return held
+
+    def __exit__(self, error: object, *_: object) -> None:
+        run(self._leave()._release(self._server.blocking, bool(error)))
+
+    async def __aenter__(self) -> "Held":
+        self._entered[held := await self.aio.acquire()] = _caller()
+        return held
+
+    async def __aexit__(self, error: object, *_: object) -> None:
+        await self._leave()._release(self._server.asyncio, bool(error))
+
+    def _leave(self) -> "Held":
+        """Several are inside only after a loss. A block may end in another thread than it began in."""
+        entered, caller = self._entered.copy(), _caller()
+        held = next((each for each in entered if entered[each] == caller), None) or next(iter(entered))
+        del self._entered[held]
+        return held
+
+
+class AsyncLock:
+    """`Lock`'s method, awaited."""
+
+    def __init__(self, lock: Lock) -> None:
+        self._lock = lock
+
+    async def acquire(self, timeout: Duration | None = _OWN) -> "Held":
+        return await self._lock._acquire(self._lock._server.asyncio, timeout)
+
+
+class Held:
+    """A thread renews it and releases it, so neither a busy event loop nor a cancellation gets in the way."""
+
+    token: int
+    """Above that of every earlier holder."""
+
+    def __init__(self, lock: Lock) -> None:
+        self._server: LockServer = lock._server
+        self._name, self._key, self._ttl = lock.name, lock._key, lock._ttl
+        self._owner, self._pid = os.urandom(8).hex()[:15].encode(), os.getpid()
+        self._until = self._server.clock() + self._ttl
+        self._is_lost, self._stopping, self._ended = False, Signal(), Signal()
+
+    @property
+    def aio(self) -> "AsyncHeld":
+        return AsyncHeld(self)
+
+    @property
+    def lost(self) -> bool:
+        """Whether another may hold it by now. This asks no server, and False is no proof: use the token."""
+        return self._is_lost or self._stopping.is_set or self._server.clock() >= self._until
+
+    def check(self) -> None:
+        """Raise `LockLost` if it is `lost`."""
+        if self.lost:
+            raise LockLost(f"the lock {self._name!r} is no longer held")
+
+    def release(self) -> None:
+        """Raises `LockLost` if it wasn't held all the while."""
+        run(self._release(self._server.blocking, False))
+
+    def _begin(self, token: int, is_doubtful: bool = False) -> None:
+        self.token = token
+        if is_doubtful:
+            self._stopping.set()
+        threading.Thread(target=self._keep, name="cachelayer-lock", daemon=True).start()
+
+    def _keep(self) -> None:
+        server, pause = self._server, self._ttl / _RENEWALS_PER_TTL
+        try:
+            while not (self._is_lost or self._stopping.is_set):
+                run(server.blocking.wait(self._stopping, pause))
+                if not self._stopping.is_set:
+                    pause = self._ttl / (_RENEWALS_PER_TTL if self._renew() else 10 * _RENEWALS_PER_TTL)
+            try:
+                self._is_lost |= not server.extend(self._key, self._owner, 0)
+            except CacheError:  # It will end by itself.
+                self._is_lost |= server.clock() >= self._until
+            if self._is_lost and self.token:
+                server.counts["lost"] += 1
+                log.warning("the lock %r was lost", self._name)
+        finally:
+            self._ended.set()
+
+    def _renew(self) -> bool:
+        sent = self._server.clock()
+        with suppress(CacheError):
+            if sent < self._until and self._server.extend(self._key, self._owner, round(self._ttl * SECOND)):
+                self._until = sent + self._ttl
+            else:
+                self._is_lost = True
+            return True
+        return False
+
+    async def _release(self, runtime: Runtime, is_failing: bool) -> None:
+        if self._stopping.is_set or self._pid != os.getpid():  # A forked child doesn't hold its parent's.
+            return
+        self._stopping.set()
+        while not self._ended.is_set:
+            await runtime.wait(self._ended, 1)
+        if self._is_lost and not is_failing:
+            raise LockLost(
+                f"the lock {self._name!r} was lost before its release: another may have held it too"
+            )
+
+
+class AsyncHeld:
+    """`Held`'s method, awaited."""
+
+    def __init__(self, held: Held) -> None:
+        self._held = held
+
+    async def release(self) -> None:
+        await self._held._release(self._held._server.asyncio, False)
+
+
+def _read_timeout(timeout: Duration | None) -> float:
+    return inf if timeout is None else 0 if timeout in (0, "0") else to_seconds(timeout, "timeout")
+
+
+def _caller() -> Hashable:
+    return asyncio.current_task() if asyncio._get_running_loop() else threading.get_ident()

@@ -1,0 +1,160 @@
+"""Where a lock is kept, and how its waiters hear that it is free."""
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache
+from importlib.metadata import entry_points
+from typing import Any
+
+from cachelayer.backend import run
+from cachelayer.backend.threaded import in_threads
+from cachelayer.backend.traffic import Locks, Taken
+from cachelayer.config import reject_unknown
+from cachelayer.core.runtime import AsyncioRuntime, BlockingRuntime, Runtime, Signal
+from cachelayer.errors import BackendUnavailable, ConfigError
+from cachelayer.traffic.home import home_of, reach
+from cachelayer.urls import parse_url
+
+_POLL_WITH_MESSAGES, _POLL_WITHOUT = 1.0, 0.05
+_EVENTS = "acquired", "timed_out", "lost"
+
+
+class LockServer(ABC):
+    clock: Callable[[], float]
+    counts: dict[str, int]
+
+    @property
+    @abstractmethod
+    def blocking(self) -> Runtime: ...
+
+    @property
+    @abstractmethod
+    def asyncio(self) -> Runtime: ...
+
+    @abstractmethod
+    async def acquire(self, runtime: Runtime, name: bytes, owner: bytes, ttl: int) -> int | Taken: ...
+
+    @abstractmethod
+    def extend(self, name: bytes, owner: bytes, ttl: int) -> bool: ...
+
+    @abstractmethod
+    def listening(self, name: bytes) -> AbstractContextManager[Signal]:
+        """Entered before an attempt, so that no release after it is missed."""
+
+    @abstractmethod
+    async def wait(self, runtime: Runtime, name: bytes, released: Signal, seconds: float) -> None: ...
+
+
+class _BesideTheCache(LockServer):
+    def __init__(self, cache: object) -> None:
+        self._engine, home = engine, _ = home_of(cache)
+        if not engine.settings.url_chosen:
+            raise ConfigError(
+                "a lock on the default memory:// wouldn't hold other processes back: "
+                "give the cache a server's URL, or 'memory://' if one process is all there is"
+            )
+        if not engine.blocking.store.traffic.locks:
+            scheme = engine.settings.address.scheme
+            raise ConfigError(f"{scheme}:// may evict a lock: use etcd, or Redis, which may be the bus=")
+        # Names are often made from ids, so they are counted together.
+        self.clock, self.counts = engine.clock, home.tally(engine, "lock", "(all)", *_EVENTS).counts
+
+    @property
+    def blocking(self) -> Runtime:
+        return self._engine.blocking
+
+    @property
+    def asyncio(self) -> Runtime:
+        return self._engine.asyncio
+
+    async def acquire(self, runtime: Runtime, name: bytes, owner: bytes, ttl: int) -> int | Taken:
+        assert runtime.store.traffic.locks
+        try:
+            await reach(self._engine, runtime)
+            return await runtime.store.traffic.locks.acquire(name, owner, ttl)
+        except BackendUnavailable as error:
+            self._engine.link.failed(error)
+            raise BackendUnavailable(*error.args) from None
+
+    def extend(self, name: bytes, owner: bytes, ttl: int) -> bool:
+        assert self.blocking.store.traffic.locks
+        if not ttl:
+            self._engine.link.check_up()
+        return run(self.blocking.store.traffic.locks.extend(name, owner, ttl))
+
+    @contextmanager
+    def listening(self, name: bytes) -> Iterator[Signal]:
+        waiters = self._engine.flights.other_waiters
+        waiters[released := Signal()] = name
+        try:
+            yield released
+        finally:
+            del waiters[released]
+
+    async def wait(self, runtime: Runtime, name: bytes, released: Signal, seconds: float) -> None:
+        poll = _POLL_WITH_MESSAGES if self._engine.follower.hears_messages else _POLL_WITHOUT
+        await runtime.wait(released, max(0, min(seconds, poll)))
+
+
+class _OnItsOwn(LockServer):
+    def __init__(self, locks: Locks) -> None:
+        no_store: Any = None
+        self._locks, self._awaited = locks, in_threads(locks)
+        self._runtimes = BlockingRuntime(no_store), AsyncioRuntime(no_store)
+        self.clock, self.counts = time.monotonic, Counter()
+        self._watches: dict[bytes, Signal] = {}
+
+    @property
+    def blocking(self) -> Runtime:
+        return self._runtimes[0]
+
+    @property
+    def asyncio(self) -> Runtime:
+        return self._runtimes[1]
+
+    async def acquire(self, runtime: Runtime, name: bytes, owner: bytes, ttl: int) -> int | Taken:
+        if runtime is self.blocking:
+            return await self._locks.acquire(name, owner, ttl)
+        return await runtime.see_through(self._awaited.acquire(name, owner, ttl))
+
+    def extend(self, name: bytes, owner: bytes, ttl: int) -> bool:
+        return run(self._locks.extend(name, owner, ttl))
+
+    def listening(self, name: bytes) -> AbstractContextManager[Signal]:
+        return nullcontext(Signal())
+
+    async def wait(self, runtime: Runtime, name: bytes, released: Signal, seconds: float) -> None:
+        """One thread watches for all who wait for a name."""
+
+        def watch() -> None:
+            try:
+                is_free = self._locks.watch(name, _POLL_WITH_MESSAGES)
+            finally:
+                del self._watches[name]
+            if is_free:
+                released.set()
+
+        if (shared := self._watches.setdefault(name, released)) is released:
+            threading.Thread(target=watch, name="cachelayer-lock", daemon=True).start()
+        await runtime.wait(shared, seconds)
+
+
+def server_for(where: object) -> LockServer:
+    return _at(where) if isinstance(where, str) else _BesideTheCache(where)
+
+
+@lru_cache(64)
+def _at(url: str) -> LockServer:
+    address, installed = parse_url(url), entry_points(group="cachelayer.locks")
+    if address.scheme not in installed.names:
+        raise ConfigError(f"a lock takes an etcd:// URL or a Cache: for {address.scheme}://, give Cache(url)")
+    try:
+        kind = installed[address.scheme].load()
+    except ImportError:
+        raise ConfigError(f"{address.scheme}:// needs the extra {address.scheme!r}") from None
+    reject_unknown(address.options, kind.url_options, "URL option")
+    return _OnItsOwn(kind(address))

@@ -1,0 +1,101 @@
+"""Middleware for any ASGI app: FastAPI, Starlette or Django."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Unpack
+
+from cachelayer.cache import Cache
+from cachelayer.traffic import Place, RateLimiter, WaitingRoom
+from cachelayer.web.clients import id_of
+from cachelayer.web.gates import Arrival, Gate, LimitGate, RoomGate
+from cachelayer.web.limiting import AnyRules, LimitOptions
+from cachelayer.web.pages import with_added
+from cachelayer.web.routes import route_of
+from cachelayer.web.scope import header_in
+from cachelayer.web.visit import Headers, Reply
+
+__all__ = ["RateLimitMiddleware", "WaitingRoomMiddleware"]
+
+App = Callable[[Any, Any, Any], Awaitable[None]]
+
+
+class _Arrival(Arrival):
+    def __init__(self, scope: Any, app: App) -> None:
+        self.request, self._app, self.is_secure = scope, app, scope.get("scheme") == "https"
+        self.path = scope["path"].removeprefix(scope.get("root_path", ""))
+
+    def header(self, name: str) -> str | None:
+        return header_in(self.request["headers"], name)
+
+    def look_up(self, fact: str) -> object:
+        return (self.request.get("client") or [None])[0]
+
+    async def user_id(self) -> object:
+        return id_of(self.request.get("user"))
+
+    def route(self) -> str:
+        return route_of(self._app, self.path, self.request)
+
+
+class _Middleware:
+    def __init__(self, app: App, gate: Gate) -> None:
+        self.app, self._gate = app, gate
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        gate = self._gate
+        if scope["type"] != "http" or gate.exempts((arrival := _Arrival(scope, self.app)).path):
+            return await self.app(scope, receive, send)
+        result = await gate.admit(gate.engine.asyncio, arrival)
+        if isinstance(result, Reply):
+            await send(
+                {"type": "http.response.start", "status": result.status, "headers": _encoded(result.headers)}
+            )
+            return await send({"type": "http.response.body", "body": result.body})  # type: ignore[no-any-return]
+
+        async def send_with_headers(message: Any) -> None:
+            if message["type"] == "http.response.start":
+                own = [
+                    (name.decode("latin-1"), value.decode("latin-1"))
+                    for name, value in message.get("headers", ())
+                ]
+                message = {**message, "headers": _encoded(with_added(own, result))}
+            await send(message)
+
+        try:
+            await self.app(scope, receive, send_with_headers if result else send)
+        finally:
+            gate.leave()
+
+
+class RateLimitMiddleware(_Middleware):
+    """Answers 429 beyond a limit, and 503 while this process has `max_in_flight` requests under way."""
+
+    def __init__(
+        self,
+        app: App,
+        where: Cache | RateLimiter,
+        rules: AnyRules = None,
+        *,
+        max_in_flight: int | None = None,
+        exempt: Iterable[str] = (),
+        **options: Unpack[LimitOptions],
+    ) -> None:
+        super().__init__(app, LimitGate(where, rules, max_in_flight, exempt, options))
+
+
+class WaitingRoomMiddleware(_Middleware):
+    """Lets in those whom the room admits, and tells the others their place."""
+
+    def __init__(
+        self,
+        app: App,
+        room: WaitingRoom,
+        *,
+        secret: str | bytes,
+        exempt: Iterable[str] = (),
+        page: Callable[[Place], str] | None = None,
+    ) -> None:
+        super().__init__(app, RoomGate(room, secret, exempt, page))
+
+
+def _encoded(headers: Headers) -> list[tuple[bytes, bytes]]:
+    return [(name.lower().encode("latin-1"), value.encode("latin-1")) for name, value in headers]

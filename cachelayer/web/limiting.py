@@ -1,0 +1,174 @@
+"""Rate limits for requests: what the decorator and the middleware share, and the decorator's own part."""
+
+import inspect
+import json
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, Protocol, TypedDict
+
+from cachelayer.cache import Cache
+from cachelayer.config import reject_unknown
+from cachelayer.core.keys import digest
+from cachelayer.core.runtime import Runtime
+from cachelayer.errors import ConfigError
+from cachelayer.traffic import Decision, RateLimiter, Rule, TokenBucket
+from cachelayer.traffic.home import OnOutage, spelled
+from cachelayer.traffic.limiter import Rules
+from cachelayer.web.clients import Proxies
+from cachelayer.web.decorating import Recipe
+from cachelayer.web.visit import HANDLERS, Reply, Visit
+from cachelayer.web.watching import ADDRESS
+
+AnyRules = Rules | Rule | str | None
+_KNOWN = ("ip", "user", "api_key", "route")
+_ACTIONS = ("list", "retrieve", "create", "update", "partial_update", "destroy")
+
+
+class LimitOptions(TypedDict, total=False):
+    """Each function takes `request`, or any of the view's arguments by name, and may be async."""
+
+    keys: Mapping[str, Callable[..., Any]]
+    cost: int | Callable[..., Any]
+    plan: Callable[..., Any]
+    trusted_proxies: Iterable[str]
+    name: str
+    dry_run: bool
+    on_outage: OnOutage
+
+
+class Asker(Protocol):
+    """A visit, or a request that middleware has."""
+
+    request: Any
+
+    def header(self, name: str) -> str | None: ...
+    def look_up(self, fact: str) -> object: ...
+    async def user_id(self) -> object: ...
+    async def querying(self, work: Callable[[], Any]) -> Any: ...
+
+
+class _Function:
+    def __init__(self, function: object, option: str) -> None:
+        if not callable(function):
+            raise ConfigError(f"{option} must be a function of the request")
+        self._function, self._option = function, option
+        self._wanted = [
+            name for name, p in inspect.signature(function).parameters.items() if p.default is p.empty
+        ]
+
+    async def __call__(self, runtime: Runtime, asker: Asker, given: Mapping[str, Any]) -> Any:
+        missing = [name for name in self._wanted if name not in given and name != "request"]
+        if missing and len(self._wanted) > 1:
+            raise ConfigError(f"{self._option} asks for {missing[0]!r}, which the view isn't given")
+        call = partial(self._function, *[given.get(name, asker.request) for name in self._wanted])
+        result = await asker.querying(call)
+        if inspect.iscoroutine(result) and not runtime.loop():
+            result.close()
+            raise ConfigError(f"{self._option} can't be async here, as the request is served by sync code")
+        return await result if inspect.isawaitable(result) else result
+
+
+class RequestLimits:
+    def __init__(self, where: Cache | RateLimiter, rules: AnyRules, options: Mapping[str, Any]) -> None:
+        reject_unknown(options, LimitOptions.__annotations__, "option")
+        own = {name: options[name] for name in ("dry_run", "on_outage") if name in options}
+        self._name = options.get("name")
+        if isinstance(where, RateLimiter):
+            if rules is not None or own or self._name:
+                raise ConfigError("a RateLimiter has its own name, rules, dry_run and on_outage")
+            self._make: Callable[[str], RateLimiter] = lambda name: where
+        else:
+            rules = TokenBucket(rules) if isinstance(rules, str) else rules
+            named: Any = {"ip": rules} if isinstance(rules, Rule) else rules
+            self._make = lambda name: RateLimiter(where, name, named, **own)
+        self._proxies, cost = Proxies(options.get("trusted_proxies", ())), options.get("cost", 1)
+        self._cost = (
+            cost if type(cost) is int and cost > 0 else _Function(cost, "cost, if it is no number above 0,")
+        )
+        self._plan = _Function(options["plan"], "plan") if "plan" in options else None
+        if not isinstance(keys := options.get("keys", {}), Mapping):
+            raise ConfigError("keys has a function for each rule, as in keys={'user': lambda request: ...}")
+        self._keys = {name: _Function(function, f"keys[{name!r}]") for name, function in keys.items()}
+
+    def limiter_for(self, name: str) -> RateLimiter:
+        limiter = self._make(self._name or name)
+        reject_unknown(self._keys, limiter.subjects, "rule in keys")
+        if unknown := [rule for rule in limiter.subjects if rule not in (*_KNOWN, *self._keys)]:
+            raise ConfigError(
+                f"say whom the rule {unknown[0]!r} counts with keys=, or call it one of {', '.join(_KNOWN)}"
+            )
+        if bool(self._plan) != bool(limiter.plans):
+            raise ConfigError(
+                "rules with plans need plan=, a function that names one, and other rules take none"
+            )
+        return limiter
+
+    async def decide(
+        self,
+        runtime: Runtime,
+        limiter: RateLimiter,
+        asker: Asker,
+        given: Mapping[str, Any],
+        route: Callable[[], str],
+    ) -> Decision:
+        subjects = {}
+        for rule in limiter.subjects:
+            if rule in self._keys:
+                subjects[rule] = await self._keys[rule](runtime, asker, given)
+            else:
+                subjects[rule] = route() if rule == "route" else await self._subject(rule, asker)
+        cost = self._cost if isinstance(self._cost, int) else await self._cost(runtime, asker, given)
+        plan = await self._plan(runtime, asker, given) if self._plan else None
+        return await limiter._hit(runtime, subjects, cost, plan, True)
+
+    async def _subject(self, rule: str, asker: Asker) -> str:
+        """Whoever has no user or key counts by address."""
+        if rule == "user" and (user := await asker.user_id()) is not None:
+            return f"user:{spelled(user)}"
+        if rule == "api_key" and (key := asker.header("x-api-key") or asker.header("authorization")):
+            return f"key:{digest(key).decode()}"  # No secret goes to the server.
+        return self._proxies.client(asker.look_up(ADDRESS), asker.header("x-forwarded-for"))
+
+
+def refusal(status: int, problem: str, headers: Mapping[str, str], **more: object) -> Reply:
+    body = json.dumps({"detail": problem, **more}).encode()
+    fixed = {
+        "Content-Type": "application/json",
+        "Content-Length": str(len(body)),
+        "Cache-Control": "no-store",
+    }
+    return Reply(status, [*fixed.items(), *headers.items()], body)
+
+
+def outcome(limiter: RateLimiter, decision: Decision) -> Reply | list[tuple[str, str]]:
+    """The refusal, or else the headers to add."""
+    if not decision.allowed:
+        return refusal(429, "Too many requests.", decision.headers())
+    return [] if limiter.dry_run else list(decision.headers().items())
+
+
+def limiting(where: Cache | RateLimiter, rules: AnyRules, options: Mapping[str, Any]) -> Recipe:
+    handlers = HANDLERS[:-1], _ACTIONS, ("dispatch_request",)
+    return Recipe(
+        partial(_LimitedView, RequestLimits(where, rules, options)), handlers, must_follow_guards=False
+    )
+
+
+class _LimitedView:
+    def __init__(self, limits: RequestLimits, view: Callable[..., Any], name: str, is_bound: bool) -> None:
+        self._limits, self._name, self._limiter = limits, name, limits.limiter_for(name)
+        self.engine = self._limiter._engine
+
+    def extras(self, is_async: bool) -> dict[str, Any]:
+        return {}
+
+    async def serve(
+        self, runtime: Runtime, visit: Visit, view: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        given = {**visit.path_params, **kwargs}
+        result = outcome(
+            self._limiter, await self._limits.decide(runtime, self._limiter, visit, given, lambda: self._name)
+        )
+        if isinstance(result, Reply):
+            return visit.build(result.status, result.headers, result.body or b"", (), None)
+        return visit.mark(await visit.call(partial(view, *args, **kwargs)), result)

@@ -1,0 +1,48 @@
+"""Which route a path is for, before the app has said, so that /item/1 and /item/2 have one quota."""
+
+import sys
+from contextlib import suppress
+from typing import Any
+
+_NONE = "(no route)"
+
+
+def route_of(app: Any, path: str, request: Any) -> str:
+    """`app` may be wrapped in other middleware."""
+    for _ in range(50):
+        app = getattr(app, "__self__", app)  # Flask's `wsgi_app`.
+        if hasattr(app, "url_map"):
+            return _in_flask(app, request)
+        if hasattr(app, "resolve_request"):
+            return _in_django(path)
+        if hasattr(app, "routes"):
+            return _in_starlette(app.routes, path)
+        if (app := getattr(app, "app", None) or getattr(app, "application", None)) is None:
+            break
+    return _NONE
+
+
+def _in_flask(app: Any, environ: Any) -> str:
+    with suppress(sys.modules["werkzeug.exceptions"].HTTPException):
+        adapter = app.url_map.bind_to_environ(
+            environ, server_name=app.config["SERVER_NAME"] if app.subdomain_matching else None
+        )
+        return str(adapter.match(return_rule=True)[0].rule)
+    return _NONE
+
+
+def _in_django(path: str) -> str:
+    from django.urls import Resolver404, resolve
+
+    with suppress(Resolver404):
+        return resolve(path).route or "/"
+    return _NONE
+
+
+def _in_starlette(routes: Any, path: str) -> str:
+    fastapi = sys.modules.get("fastapi.routing")
+    for route in fastapi.iter_route_contexts(routes) if fastapi else routes:
+        if (pattern := getattr(route, "path_regex", None)) and (match := pattern.match(path)):
+            inner = getattr(route, "routes", None)  # A mounted app's.
+            return str(route.path) + (_in_starlette(inner, "/" + match["path"]) if inner else "")
+    return _NONE

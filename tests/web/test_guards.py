@@ -1,0 +1,216 @@
+"""Rate limits, load shedding and the waiting room, in front of views."""
+
+import re
+import time
+
+import pytest
+
+from cachelayer import ConfigError
+from cachelayer.traffic import RateLimiter, SlidingLog, TokenBucket, WaitingRoom
+from cachelayer.web import asgi, wsgi
+from cachelayer.web.clients import Proxies
+from cachelayer.web.flask import rate_limit
+from cachelayer_conformance.races import eventually, start
+from tests.support.web_servers import fetch, gunicorn
+from tests.web.conftest import Site
+from tests.web.sites import FRAMEWORKS, Django
+from tests.web.test_privacy import cookies_of
+
+SECRET = "a secret for the tests"
+
+
+def limited(site, *args, body=lambda seen: "page", **options):
+    framework = site.framework
+    cached = framework.cached_view(site.cache, 60, name="page")
+    limit = framework.rate_limit(site.cache, *args, **options)
+    return framework.add("page", body, lambda view: limit(cached(view)))
+
+
+def figures(response):
+    return response.status_code, *(
+        response.headers.get(f"x-ratelimit-{name}") for name in ("limit", "remaining")
+    )
+
+
+def test_a_view_has_one_quota_for_each_client_and_hits_carry_their_own_headers(site):
+    view = limited(site, "2/h")
+    pages = [
+        site.get(path, address=address)
+        for path, address in [("/page/1", "10.0.0.1"), ("/page/2", "10.0.0.1")]
+    ]
+    pages += [
+        site.get("/page/3", {"X-Forwarded-For": "10.9.9.9"}, "POST", address="10.0.0.1"),
+        site.get(address="10.0.0.2"),
+    ]
+    assert list(map(figures, pages)) == [(200, "2", "1"), (200, "2", "0"), (429, "2", "0"), (200, "2", "1")]
+    assert (
+        1800 <= int(pages[2].headers["retry-after"]) <= 1860
+        and pages[2].headers["x-ratelimit-reset"] == "3600"
+    )
+    assert (pages[3].headers["cache-status"], "etag" in pages[3].headers, view.stats().loads) == (
+        "cachelayer; hit",
+        True,
+        2,
+    )
+
+
+def test_keys_costs_and_plans(site):
+    rules = {"api_key": {"free": SlidingLog("4/h"), "paid": SlidingLog("9/h")}, "tenant": TokenBucket("12/h")}
+    limited(
+        site,
+        rules,
+        keys={"tenant": lambda request: request.headers.get("X-Tenant")},
+        cost=lambda number: number,
+        plan=lambda request: "paid" if request.headers.get("X-Api-Key") == "gold" else "free",
+    )
+    visits = [("tin", 3), ("tin", 3), ("gold", 8), ("lead", 3)]
+    pages = [site.get(f"/page/{cost}", {"X-Api-Key": key, "X-Tenant": "a"}) for key, cost in visits]
+    assert list(map(figures, pages)) == [(200, "4", "1"), (429, "4", "1"), (200, "9", "1"), (429, "12", "1")]
+    assert "gold" not in repr(site.cache._engine.blocking.store.traffic.limits._subjects)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_djangos_users_and_classes(cache, browse, is_async):
+    from django.contrib.auth.models import User
+    from django.http import HttpResponse
+    from django.utils.decorators import method_decorator
+    from django.views import View
+
+    from tests.web.test_django import session_of
+
+    django = Django(is_async)
+
+    @method_decorator(django.rate_limit(cache, {"user": TokenBucket("1/h")}), name="dispatch")
+    class Page(View):
+        async def get(self, request):
+            return HttpResponse()
+
+    django.route("", Page.as_view())
+    get, user = browse(django.app, is_async), User.objects.create_user("cy")
+    visits = [
+        (session_of(user), "10.0.0.1"),
+        (session_of(user), "10.0.0.2"),
+        ({}, "10.0.0.1"),
+        ({}, "10.0.0.1"),
+    ]
+    statuses = [get("/", cookies, address=address).status_code for cookies, address in visits]
+    user.delete()
+    assert statuses == [200, 429, 200, 429]
+
+
+@pytest.mark.parametrize(
+    ("peer", "forwarded", "client"),
+    [
+        ("203.0.113.5", "1.1.1.1", "203.0.113.5"),
+        ("10.0.0.1", "1.1.1.1, 203.0.113.5, 10.0.0.2", "203.0.113.5"),
+        ("::ffff:10.0.0.1", "1.1.1.1\n203.0.113.5:4711", "203.0.113.5"),
+        ("10.0.0.1", "1.1.1.1, junk", "10.0.0.1"),
+        ("", "[2001:db8:0:1:a::1]:443", "2001:db8:0:1::/64"),
+        ("2001:DB8:0:1:b::2", None, "2001:db8:0:1::/64"),
+        ("::ffff:203.0.113.5", None, "203.0.113.5"),
+    ],
+)
+def test_who_the_client_is(peer, forwarded, client):
+    assert Proxies(["10.0.0.0/8", "unix"]).client(peer, forwarded) == client
+
+
+@pytest.mark.parametrize(
+    ("rules", "options", "cure"),
+    [
+        (None, {}, "rules by name"),
+        ({"usr": TokenBucket("1/s")}, {}, "keys="),
+        ("1/s", {"keys": {"user": print}}, "unknown rule"),
+        ("1/s", {"trusted_proxies": ["nginx"]}, "10.0.0.0/8"),
+        ("1/s", {"trusted_proxy": []}, "did you mean"),
+        ("1/s", {"cost": 0}, "above 0"),
+        ("1/s", {"plan": lambda request: "a"}, "plans"),
+    ],
+)
+def test_bad_options_fail_at_once(cache, rules, options, cure):
+    with pytest.raises(ConfigError, match=cure):
+        rate_limit(cache, rules, **options)(lambda: "page")
+
+
+@pytest.fixture(params=["flask", "fastapi", "starlette", "django", "django-async"])
+def guarded(request, cache, browse):
+    def guarded(kind, *args, body=None, **options):
+        site = Site(framework := FRAMEWORKS[request.param](), cache, browse)
+        for name in ("page", "other", "health"):
+            site.page(body, name)
+        middleware = getattr(asgi if framework.is_asgi else wsgi, kind)
+        return browse(middleware(framework.app, *args, **options), framework.is_asgi)
+
+    return guarded
+
+
+def test_middleware_limits_by_route(guarded, cache):
+    limiter = RateLimiter(cache, "site", {"route": TokenBucket("2/h"), "ip": TokenBucket("9/h")})
+    get = guarded("RateLimitMiddleware", limiter, exempt=["/health"])
+    paths = [
+        "/page/1",
+        "/page/2",
+        "/page/3",
+        "/other/1",
+        "/none/1",
+        "/none/2",
+        "/healthy",
+        *["/health/1"] * 3,
+    ]
+    assert [get(path).status_code for path in paths] == [200, 200, 429, 200, 404, 404, 429, 200, 200, 200]
+    assert figures(get("/other/1")) == (200, "2", "0")
+
+
+def test_middleware_sheds_load_and_gets_its_places_back(guarded, cache, origin):
+    get = guarded("RateLimitMiddleware", cache, max_in_flight=1, body=lambda seen: origin.read())
+    gate = origin.pause()
+    slow = start(get)
+    gate.wait()
+    shed = get("/other/1")
+    gate.open()
+    assert (slow.result().status_code, shed.status_code, "retry-after" in shed.headers) == (200, 503, True)
+    origin.value = OSError("down")
+    assert [get(path).status_code for path in ("/other/1", "/page/1")] == [500, 200]
+
+
+def test_the_waiting_room_gives_passes_and_places(guarded, cache, monkeypatch):
+    room, now = WaitingRoom(cache, "sale", capacity=1), time.time()
+    monkeypatch.setattr(time, "time", lambda: now)
+    get = guarded("WaitingRoomMiddleware", room, secret=SECRET)
+    inside, second, third = get(), get(), get(headers={"Accept": "text/html"})
+    assert (inside.status_code, second.status_code, second.json()["position"]) == (200, 503, 1)
+    assert "<h1>1 ahead of you</h1>" in third.text and third.headers["cache-control"] == "no-store"
+    assert get(headers=cookies_of(second)).json()["position"] == 1
+
+    pass_, ticket = cookies_of(inside), cookies_of(second)["Cookie"]
+    room.leave(pass_["Cookie"].split(".")[1])
+    again = get(headers=pass_)
+    assert (again.headers["cache-status"], "set-cookie" in again.headers) == ("cachelayer; hit", False)
+    assert get(headers={"Cookie": ticket.replace(".0.", f".{int(now + 99) * 1000}.")}).json()["position"] == 2
+    now += 61
+    assert get(headers=pass_).json()["position"] == 3
+    assert get(headers={"Cookie": ticket}).status_code == 200
+
+
+def test_a_client_without_cookies_holds_no_place_for_a_whole_session(guarded, cache, clock):
+    get = guarded(
+        "WaitingRoomMiddleware", WaitingRoom(cache, "sale", capacity=1, session="1h"), secret=SECRET
+    )
+    assert get().status_code == 200
+    clock.now += 121
+    assert get().status_code == 200
+
+
+def test_the_waiting_page_lets_chromium_in_by_itself(
+    shared_redis, namespace, monkeypatch, cleanup, open_cache, chromium
+):
+    monkeypatch.setenv("CACHELAYER_URL", f"{shared_redis.url}?namespace={namespace}&timeout=5")
+    server = cleanup.enter_context(gunicorn("tests.web.served:sale()", "--threads", 4, "--keep-alive", 0))
+    room = WaitingRoom(open_cache(shared_redis.url), "sale", capacity=1)
+    for visitor in range(3242):
+        room.enter(visitor)
+    chromium.get(server.url + "/page/1")
+    assert chromium.title == "3,241 ahead of you"
+    assert re.search(r'"position": 324\d', fetch(server, "/page/1").text)
+    for visitor in reversed(range(3242)):
+        room.leave(visitor)
+    eventually(lambda: "Welcome" in chromium.page_source, within=60)
