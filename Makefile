@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench servers
+.PHONY: demo test lint bench chaos soak servers
 
 demo: $(VENV)/base.installed
 	@$(BIN)/cachelayer demo $(if $(URL),--url '$(URL)')
@@ -17,6 +17,12 @@ lint: $(VENV)/lint.installed
 
 bench: $(VENV)/bench.installed servers
 	$(BIN)/python -m benchmarks $(ONLY)
+
+chaos: $(VENV)/test.installed servers
+	$(BIN)/python -m tests.chaos $(or $(SEED),0) $(ONLY)
+
+soak: $(VENV)/test.installed servers
+	$(BIN)/python -X dev -W error -m tests.soak
 
 servers:
 	@sh scripts/install-servers.sh

@@ -1,0 +1,1 @@
+"""Processes use one cache while faults strike, and a checker reads what they recorded."""

@@ -1,0 +1,148 @@
+"""The servers of a run, and what can befall them. Each fault returns when things are whole again."""
+
+import os
+import signal
+import time
+from contextlib import ExitStack, suppress
+
+from cachelayer_conformance.races import eventually
+from tests.chaos.history import GROUPS, ROWS
+from tests.support.deployments import Cluster, Memcached, Sentinel, cluster
+from tests.support.servers import RedisServer
+
+_FAILOVER_AFTER_MS = 2000  # Longer than any pause: two primaries at once are beyond the promises.
+
+
+class World(ExitStack):
+    """`restart_app(index)` and `apps` are set by the run."""
+
+    url = "memory://"
+    faults = ("kill_app",)
+
+    def kill_app(self, chance):
+        self.restart_app(chance.randrange(len(self.apps)))
+
+    def pause_app(self, chance):
+        os.kill(pid := chance.choice(self.apps).pid, signal.SIGSTOP)
+        time.sleep(chance.uniform(0.1, 1))
+        os.kill(pid, signal.SIGCONT)
+
+    def pause_server(self, chance):
+        (server := chance.choice(self.primaries())).freeze()
+        time.sleep(chance.uniform(0.1, 0.7))
+        server.thaw()
+
+    def restart_server(self, chance):
+        (server := chance.choice(self.primaries())).kill()
+        time.sleep(chance.uniform(0, 0.5))
+        server.start()
+
+
+class OnRedis(World):
+    faults = (
+        "kill_app",
+        "pause_app",
+        "pause_server",
+        "cut_bus",
+        "evict",
+        "restart_server",
+        "restore_snapshot",
+    )
+
+    def __enter__(self):
+        self.servers = [self.enter_context(RedisServer())]
+        self.url = self.servers[0].url
+        return self
+
+    def primaries(self):
+        return [server for server in self.servers if server.client.info("replication")["role"] == "master"]
+
+    def cut_bus(self, chance):
+        for server in self.servers:
+            server.client.client_kill_filter(_type="pubsub")
+
+    def evict(self, chance):
+        client, share = chance.choice(self.primaries()).client, chance.choice([0.05, 0.5])
+        for key in sorted(client.keys("*")):
+            if chance.random() < share:
+                client.delete(key)
+
+    def restore_snapshot(self, chance):
+        (server := chance.choice(self.primaries())).client.save()
+        time.sleep(chance.uniform(0.5, 1))
+        server.kill()
+        server.start()
+
+
+class OnSentinel(OnRedis):
+    faults = ("kill_app", "pause_app", "pause_server", "cut_bus", "evict", "fail_over")
+
+    def __enter__(self):
+        self._all = self.enter_context(Sentinel(_FAILOVER_AFTER_MS))
+        self._all.sentinel.client.sentinel_set("shop", "failover-timeout", 1000)
+        self.servers, self.url = [self._all.primary, self._all.replica], self._all.url
+        return self
+
+    def fail_over(self, chance):
+        (old,) = self.primaries()
+        (new,) = (server for server in self.servers if server is not old)
+        sentinel = self._all.sentinel.client
+        old.kill()
+        eventually(lambda: sentinel.sentinel_master("shop")["port"] == new.port, within=60)
+        old.options = ["--replicaof", "127.0.0.1", str(new.port)]
+        old.start()
+        eventually(old.is_in_sync)
+        eventually(lambda: any(each["flags"] == "slave" for each in sentinel.sentinel_slaves("shop")))
+
+
+class OnCluster(OnRedis):
+    faults = OnSentinel.faults
+
+    def __enter__(self):
+        deployment = self.enter_context(Cluster(with_replicas=True, patience_ms=_FAILOVER_AFTER_MS))
+        self.servers, self.url = deployment.nodes + deployment.replicas, deployment.url
+        return self
+
+    def fail_over(self, chance):
+        old = chance.choice(self.primaries())
+        old.kill()
+        self.servers.remove(old)
+        eventually(lambda: len(self.primaries()) == 3, within=60)
+        old.start()
+        self.servers.append(old)
+        eventually(old.is_in_sync)
+        eventually(lambda: all(b"cluster_state:ok" in cluster(server, "INFO") for server in self.servers))
+
+
+class OnMemcached(World):
+    faults = ("kill_app", "pause_app", "pause_server", "evict", "restart_server")
+
+    def __enter__(self):
+        deployment = self.enter_context(Memcached())
+        self.servers, self.url = deployment.nodes, deployment.url
+        return self
+
+    def primaries(self):
+        return self.servers
+
+    def evict(self, chance):
+        names = [
+            "*",
+            "t:rows",
+            *(f"t:group:{n}" for n in range(GROUPS)),
+            *(f"k:ROW:{n}" for n in range(ROWS)),
+        ]
+        keys = ["position", "in-step", *(f"t:{name}" for name in names)]
+        with suppress(OSError):
+            chance.choice(self.servers).client.delete_many(
+                [f"default:#1:{k}" for k in keys if chance.random() < 0.3]
+            )
+
+
+WORLDS = {
+    "memory": World,
+    "redis": OnRedis,
+    "sentinel": OnSentinel,
+    "cluster": OnCluster,
+    "memcached": OnMemcached,
+}

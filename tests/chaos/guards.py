@@ -1,0 +1,57 @@
+"""Ways to switch off one guard in a process, to show that the checker would notice."""
+
+from itertools import count
+from math import inf
+
+from cachelayer.core import flights, follower, invalidation, leases, loading, local, reading
+from cachelayer_redis.server import Server
+
+
+def no_flights():
+    flights.Flights.join = lambda self, mine: mine
+
+
+def no_leases():
+    numbers = count()
+    leases.Leases.new_owner = lambda self: b"everyone.%b%d" % (self.process, next(numbers))
+
+
+def no_check_of_fills():
+    write = loading._write
+    loading._write = lambda engine, call, outcome, policy, since: write(engine, call, outcome, policy, None)
+
+
+def no_check_of_joiners():
+    flights.Flights.invalidate = lambda *_: None
+    obtain = reading.obtain
+    reading.obtain = type(obtain)(obtain.__code__, {**vars(reading), "next_ticket": lambda: -1})
+
+
+def no_inherited_tags():
+    class Deaf(set):
+        def update(self, names): ...
+
+    load = loading.Load
+    loading.Load = lambda source, tier, since, inherited, *more: load(source, tier, since, Deaf(), *more)
+
+
+def no_following():
+    follower.Follower._apply = lambda self, changes: setattr(self._local, "position", changes.position)
+
+
+def no_end_of_trust():
+    local.LocalTier.trusted_until = property(lambda self: inf, lambda self, until: None)
+
+
+def no_waiting():
+    async def confirm(*_): ...
+
+    invalidation._confirm = confirm
+
+
+def no_check_of_the_server():
+    Server.greeting = lambda self: self.login
+
+
+def no_journal():
+    return {"journal": "sqlite:///:memory:", "accept_loss": True}
