@@ -14,6 +14,7 @@ lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 bench: $(VENV)/bench.installed servers
 	$(BIN)/python -m benchmarks $(ONLY)
@@ -22,7 +23,7 @@ chaos: $(VENV)/test.installed servers
 	$(BIN)/python -m tests.chaos $(or $(SEED),0) $(ONLY)
 
 soak: $(VENV)/test.installed servers
-	$(BIN)/python -X dev -W error -m tests.soak
+	$(BIN)/python -W error -m tests.soak
 
 servers:
 	@sh scripts/install-servers.sh

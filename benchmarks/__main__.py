@@ -15,6 +15,8 @@ PARTS = [
     "views",
     "operating",
     "traffic",
+    "wide",
+    "bus",
     "kills",
     "hit_ratio",
     "memory",

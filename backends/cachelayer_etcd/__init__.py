@@ -20,12 +20,12 @@ from cachelayer.backend.traffic import SECOND, Locks, Taken
 from cachelayer.errors import BackendUnavailable, ConfigError
 
 _TIMEOUT = 3.0
-_SHORTEST_LEASE = 2  # What etcd grants for anything less.
 
 
 class EtcdLocks(Locks):
     """Its operations block."""
 
+    shortest_ttl = 2  # What etcd grants for anything less.
     url_options = ("ssl", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
     def __init__(self, address: Address) -> None:
@@ -35,35 +35,40 @@ class EtcdLocks(Locks):
         self._prefix = b"%b/#1/" % (address.path.strip("/") or "cachelayer").encode()
         self._first, self._pid = 0, 0
 
-    def _clients(self) -> list[Etcd3Client]:
+    def _clients(self, timeout: float) -> list[Etcd3Client]:
         if self._pid != os.getpid():
-            options, session = self._address.options, requests.Session()
-            session.trust_env, session.verify = False, options.get("ssl_ca_certs", True)
+            options, self._session = self._address.options, requests.Session()
+            self._session.trust_env, self._session.verify = False, options.get("ssl_ca_certs", True)
             if certificate := options.get("ssl_certfile"):
-                session.cert = certificate, options.get("ssl_keyfile", certificate)
-            protocol = "https" if self._is_tls else "http"
-            self._own = [
-                Etcd3Client(host, port or 2379, protocol, timeout=_TIMEOUT, api_path="/v3/", session=session)
-                for host, port in self._address.hosts
-            ]
+                self._session.cert = certificate, options.get("ssl_keyfile", certificate)
             self._pid = os.getpid()
-        return self._own
+        protocol = "https" if self._is_tls else "http"
+        return [
+            Etcd3Client(host, port or 2379, protocol, timeout=timeout, api_path="/v3/", session=self._session)
+            for host, port in self._address.hosts
+        ]
 
-    def _post(self, path: str, body: Any) -> Any:
-        """Every step can be repeated, since the owner names its lease. So the next host is tried."""
-        clients, first, problem = self._clients(), self._first, ""
+    def _post(self, path: str, body: Any, ttl: int = 0) -> Any:
+        """Every step can be repeated, since the owner names its lease. So the next host is tried.
+
+        A host that hangs may take only a part of the lock's `ttl`.
+        """
+        clients, first, problem = self._clients(min(_TIMEOUT, ttl / SECOND / 4 or _TIMEOUT)), self._first, ""
         for index in [*range(first, len(clients)), *range(first)]:
             try:
                 answer = self._post_to(clients[index], path, body)
                 self._first = index
                 return answer
             except (ConnectionFailedError, ConnectionTimeoutError, requests.RequestException) as error:
-                problem = type(error).__name__
+                problem = str(getattr(error, "detail_text", error))[-200:]
             except Etcd3Exception as error:
                 problem = str(error.detail_text)[:200]
                 if "lease not found" in problem or "lease already exists" in problem:
                     return None
-                if "authentication failed" in problem or "permission denied" in problem:
+                if any(
+                    sign in problem
+                    for sign in ("authentication failed", "permission denied", "name is empty")
+                ):
                     raise ConfigError(f"{self._address} rejected the user: {problem}") from None
         raise BackendUnavailable(f"{self._address}: {problem}")
 
@@ -84,33 +89,33 @@ class EtcdLocks(Locks):
     def _key(self, name: bytes) -> str:
         return base64.b64encode(self._prefix + name).decode()
 
-    def _holder(self, name: bytes) -> tuple[Any, int]:
+    def _holder(self, name: bytes, ttl: int = 0) -> tuple[Any, int]:
         """The key, if it exists, and the server's revision."""
-        answer = self._post("/kv/range", {"key": self._key(name)})
+        answer = self._post("/kv/range", {"key": self._key(name)}, ttl)
         return answer.get("kvs", [None])[0], int(answer["header"]["revision"])
 
     async def acquire(self, name: bytes, owner: bytes, ttl: int) -> int | Taken:
         key, lease = self._key(name), str(int(owner, 16))
-        if self._holder(name)[0] is None:
-            self._post("/lease/grant", {"ID": lease, "TTL": max(_SHORTEST_LEASE, ceil(ttl / SECOND))})
+        if self._holder(name, ttl)[0] is None:
+            self._post("/lease/grant", {"ID": lease, "TTL": ceil(ttl / SECOND)})
             is_free = {"key": key, "target": "CREATE", "result": "EQUAL", "create_revision": 0}
             self._post(
                 "/kv/txn", {"compare": [is_free], "success": [{"request_put": {"key": key, "lease": lease}}]}
             )
-            if (held := self._holder(name)[0]) and held.get("lease") == lease:
+            if (held := self._holder(name, ttl)[0]) and held.get("lease") == lease:
                 return int(held["create_revision"])
             self._post("/kv/lease/revoke", {"ID": lease})
         return Taken(1.0)
 
     async def extend(self, name: bytes, owner: bytes, ttl: int) -> bool:
         lease = str(int(owner, 16))
-        is_held = (held := self._holder(name)[0]) is not None and held.get("lease") == lease
+        is_held = (held := self._holder(name, ttl)[0]) is not None and held.get("lease") == lease
         if not ttl:
             self._post("/kv/lease/revoke", {"ID": lease})
             return is_held
         if not is_held:
             return False
-        answer = self._post("/lease/keepalive", {"ID": lease})
+        answer = self._post("/lease/keepalive", {"ID": lease}, ttl)
         if "result" not in answer:
             raise BackendUnavailable(f"{self._address}: {str(answer)[:200]}")
         return int(answer["result"].get("TTL", 0)) > 0  # A lease that is gone gives no error.
@@ -120,7 +125,7 @@ class EtcdLocks(Locks):
             held, revision = self._holder(name)
             if held is None:
                 return True
-            client = self._clients()[self._first]
+            client = self._clients(seconds)[self._first]
             wanted: Any = {"create_request": {"key": self._key(name), "start_revision": revision + 1}}
             with client.session.post(
                 client.get_url("/watch"), json=wanted, stream=True, timeout=seconds

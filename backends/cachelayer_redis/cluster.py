@@ -19,7 +19,7 @@ from cachelayer_redis import health, scripts
 from cachelayer_redis.feed import Feed
 from cachelayer_redis.journal import open_journals
 from cachelayer_redis.scripts import Script
-from cachelayer_redis.server import Command, Server, pack_command
+from cachelayer_redis.server import Command, Server, pack_bytes, pack_command
 from cachelayer_redis.standalone import RedisBackend
 from cachelayer_redis.store import RedisStore, milliseconds
 from cachelayer_redis.topology import LOG, PARTITIONS, Topology
@@ -80,7 +80,7 @@ class ClusterPartitions(Partitions):
 
     def _mget(self, partition: int, keys: Sequence[bytes]) -> bytes:
         prefix = self._prefixes[partition]
-        return pack_command((b"MGET", *[prefix + key for key in keys]))
+        return pack_bytes((b"MGET", *[prefix + key for key in keys]))
 
     async def tokens(
         self, wanted: Sequence[tuple[int, Sequence[bytes]]], ttl: float

@@ -16,9 +16,14 @@ from cachelayer_redis.scripts import CONNECT
 Command = tuple[Any, ...]
 Endpoint = tuple[str, int]
 
-pack_command: Callable[[Command], bytes] = hiredis.pack_command
+pack_bytes: Callable[[Command], bytes] = hiredis.pack_command
 BROKEN = (OSError, RedisError, hiredis.HiredisError)
 _LAYOUT = 1
+
+
+def pack_command(command: Command) -> bytes:
+    """hiredis crashes if a signal's handler raises while it spells a number, so it is given none."""
+    return pack_bytes(tuple([b"%d" % part if isinstance(part, int) else part for part in command]))
 
 
 def new_reader() -> hiredis.Reader:

@@ -22,7 +22,7 @@ from cachelayer.backend import (
 from cachelayer_redis import scripts
 from cachelayer_redis.replicas import Replicas, Seen
 from cachelayer_redis.scripts import Script
-from cachelayer_redis.server import Server, pack_command
+from cachelayer_redis.server import Server, pack_bytes, pack_command
 from cachelayer_redis.traffic import open_traffic
 from cachelayer_redis.transports import Transports
 
@@ -57,10 +57,10 @@ class RedisStore(Store):
         """Plain commands are cheaper than a script, but fetch only the tokens known beforehand."""
         if slot.variant not in self._read_by_script:
             key, tokens = b"%b%b:%b" % (self._values, slot.variant, slot.key), self._tokens
-            packed = pack_command((b"MGET", key, *[tokens + name for name in slot.names]))
+            packed = pack_bytes((b"MGET", key, *[tokens + name for name in slot.names]))
             count = 1
             if self._wants_ttl or slot.ages:
-                packed, count = pack_command((b"PTTL", key)) + packed, 2
+                packed, count = pack_bytes((b"PTTL", key)) + packed, 2
             replies = await (
                 self._read(packed, count) if self._replicas else self._transport.execute(packed, count)
             )
@@ -82,7 +82,7 @@ class RedisStore(Store):
             wants_ttl = self._wants_ttl or any(slot.ages for slot in slots)
             commands = [(b"PTTL", key) for key in keys if wants_ttl]
             commands.append((b"MGET", *keys, *[self._tokens + name for name in names]))  # type: ignore[arg-type]
-            replies = await self._read(b"".join(map(pack_command, commands)), len(commands))
+            replies = await self._read(b"".join(map(pack_bytes, commands)), len(commands))
             self._raise_errors(replies)
             fetched, scripted = replies.pop(), []
             token_of = dict(zip(names, fetched[len(keys) :], strict=True)).get

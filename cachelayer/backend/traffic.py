@@ -90,6 +90,9 @@ class Taken(NamedTuple):
 class Locks(ABC):
     """A name is printable ASCII. An owner is 15 hex digits, new for each attempt."""
 
+    shortest_ttl = 0.0
+    """Seconds."""
+
     @abstractmethod
     async def acquire(self, name: bytes, owner: bytes, ttl: int) -> int | Taken:
         """Return a token above every earlier one of that name."""

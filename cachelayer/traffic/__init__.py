@@ -1,7 +1,7 @@
 """Guards for what a cache can't absorb."""
 
 from cachelayer.core.breaker import CircuitBreaker
-from cachelayer.traffic.limiter import Decision, RateLimiter
+from cachelayer.traffic.limiter import Decision, RateLimiter, Rules
 from cachelayer.traffic.lock import Held, Lock
 from cachelayer.traffic.room import Place, WaitingRoom
 from cachelayer.traffic.rules import FixedWindow, LeakyBucket, Rule, SlidingLog, SlidingWindow, TokenBucket
@@ -16,6 +16,7 @@ __all__ = [
     "Place",
     "RateLimiter",
     "Rule",
+    "Rules",
     "SlidingLog",
     "SlidingWindow",
     "TokenBucket",

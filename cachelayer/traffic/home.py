@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Literal
 from uuid import UUID
 from weakref import WeakKeyDictionary
@@ -46,8 +46,8 @@ class Home:
         self._lock = threading.Lock()
         self.limits, self.rooms = LocalLimits(self._clock), LocalRooms(self._clock)
         """For an outage."""
-        self.refused: dict[str, tuple[float, int, int, float]] = {}
-        """By key: until when, from which cost up, the units left, and when all are back."""
+        self.refused: dict[Hashable, tuple[float, int, int, float]] = {}
+        """By hit: until when, which rule binds, its units left, and when all are back."""
         for tally in self._tallies.values():
             tally.counts.update(dict.fromkeys(tally.counts, 0))
 
@@ -88,7 +88,7 @@ def spelled(subject: object) -> str:
     """Short, plain text stays readable on the server."""
     if not isinstance(subject, str | int | UUID) or isinstance(subject, bool):
         raise UncacheableArgument(
-            f"a client or visitor is a string, a number or a UUID, not {type(subject).__name__}"
+            f"a client or visitor is a string, an integer or a UUID, not {type(subject).__name__}"
         )
     text = str.__str__(subject) if isinstance(subject, str) else str(subject)
     return text if is_readable(text) else "#" + digest(text).decode()

@@ -1,7 +1,7 @@
 """`RateLimiter`: several rules, charged together or not at all."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -21,9 +21,9 @@ from cachelayer.traffic.home import (
     read_on_outage,
     spelled,
 )
-from cachelayer.traffic.rules import Rule
+from cachelayer.traffic.rules import Rule, TokenBucket
 
-Rules = Mapping[str, Rule | Mapping[str, Rule | None]]
+Rules = Mapping[str, Rule | str | Mapping[str, Rule | str | None]]
 Subjects = Mapping[str, object]
 
 MAX_RULES, MAX_REFUSED = 16, 10_000
@@ -148,24 +148,16 @@ class RateLimiter:
             return ConfigError(
                 f"{self.name!r} needs a subject, or None, for each of its rules: {{{example}}}"
             )
-        return ConfigError(f"cost={cost!r:.60} must be a whole number above zero")
+        return ConfigError(f"cost={cost!r:.60} must be a whole number above zero, and below 2**53")
 
     def _still_refused(self, names: list[str], checks: list[Check], cost: int) -> Decision | None:
-        """Nothing gives units back early, so a refusal holds until its time."""
-        refused, now, found = self._home.refused, self._engine.clock(), None
-        for index, (_, key) in enumerate(checks):
-            if (
-                (known := refused.get(key))
-                and now < known[0]
-                and cost >= known[1]
-                and not (found and found[1] > known[0])
-            ):
-                found = index, *known
-        if found is None or cost != found[2]:  # A higher cost has a later time, which only the server knows.
+        """Nothing gives units back early, so the same hit is refused until its time."""
+        known = self._home.refused.get((cost, *checks))
+        if known is None or (now := self._engine.clock()) >= known[0]:
             return None
-        index, until, _, left, back_at = found
+        until, binds, left, back_at = known
         self._counts["refused"] += 1
-        fields = self.dry_run, names[index], checks[index][0].capacity, left, until - now, back_at - now, 0
+        fields = self.dry_run, names[binds], checks[binds][0].capacity, left, until - now, back_at - now, 0
         return _new(Decision, fields)
 
     async def _ask(
@@ -181,7 +173,7 @@ class RateLimiter:
             sent, home = engine.clock(), self._place if len(self.subjects) > 1 else checks[0][1]
             verdict = await limits.hit(home, checks, cost)
             if verdict[1] and not engine.follower.inline:
-                self._remember(checks[verdict[0]][1], verdict, cost, sent)
+                self._remember((cost, *checks), verdict, sent)
         except BackendUnavailable as error:
             engine.link.failed(error)
             self._counts["without_server"] += 1
@@ -193,12 +185,12 @@ class RateLimiter:
         decision = self._decision(names, checks, verdict)
         return await self._delayed(runtime, decision) if decision.delay and wait else decision
 
-    def _remember(self, key: str, verdict: Verdict, cost: int, sent: float) -> None:
+    def _remember(self, hit: Hashable, verdict: Verdict, sent: float) -> None:
         refused = self._home.refused
         if len(refused) >= MAX_REFUSED:  # The server still knows those who are forgotten here.
             live = [pair for pair in refused.copy().items() if pair[1][0] > sent]
             self._home.refused = refused = dict(live[-MAX_REFUSED // 2 :])
-        refused[key] = sent + verdict[1] / SECOND, cost, verdict[2], sent + verdict[3] / SECOND
+        refused[hit] = sent + verdict[1] / SECOND, verdict[0], verdict[2], sent + verdict[3] / SECOND
 
     def _decision(self, names: list[str], checks: list[Check], verdict: Verdict) -> Decision:
         binds, wait, left, reset, delay = verdict
@@ -244,6 +236,7 @@ def _read_plans(place: str, rules: Any) -> dict[str | None, list[tuple[str, Quot
     def quota_of(name: str, plan: str | None) -> Quota | None:
         has_plans = isinstance(rules[name], Mapping)
         rule = rules[name][plan] if has_plans else rules[name]
+        rule = TokenBucket(rule) if isinstance(rule, str) else rule
         if not (isinstance(rule, Rule) or (has_plans and rule is None)):
             raise ConfigError(f"the rule {name!r} must be one such as TokenBucket('20/s'), not {rule!r:.60}")
         return None if rule is None else rule.quota(f"{place}:" + read_name(name, "a rule's name"))

@@ -6,6 +6,8 @@ import threading
 import time
 from collections.abc import Hashable
 from contextlib import suppress
+from copy import copy
+from datetime import timedelta
 from math import inf
 
 from cachelayer.backend import run
@@ -14,12 +16,14 @@ from cachelayer.cache import Cache
 from cachelayer.core.link import log
 from cachelayer.core.runtime import Runtime, Signal
 from cachelayer.errors import CacheError, ConfigError, LockLost, LockTimeout
+from cachelayer.traffic.alarms import alarms
 from cachelayer.traffic.home import FORMAT, read_name
 from cachelayer.traffic.lock_servers import LockServer, server_for
 from cachelayer.units import Duration, to_seconds
 
 _SHORTEST_TTL = 0.1
 _RENEWALS_PER_TTL = 3
+_RETRY_EVERY, _LONGEST_RETRYING = 0.2, 10.0
 _OWN: Duration = "the lock's own"
 
 
@@ -38,6 +42,7 @@ class Lock:
         if self._ttl < _SHORTEST_TTL:
             raise ConfigError(f"ttl={ttl!r} leaves no time to renew the lock: give at least 100 ms")
         self._server = server_for(where)
+        self._ttl = max(self._ttl, self._server.shortest_ttl)
         self._entered: dict[Held, Hashable] = {}
         self.aio = AsyncLock(self)
 
@@ -53,13 +58,17 @@ class Lock:
             with server.listening(self._key) as released:
                 try:
                     answer = await server.acquire(runtime, self._key, held._owner, round(self._ttl * SECOND))
+                    if not isinstance(answer, Taken) and not held.lost:
+                        held.token = answer
+                        alarms.set(held._start_keeping, self._ttl / _RENEWALS_PER_TTL)
+                        server.counts["acquired"] += 1
+                        return held
                 except BaseException:  # It may have been granted all the same.
-                    held._begin(0, is_doubtful=True)
+                    held._abandon()
                     raise
-                if not isinstance(answer, Taken):
-                    server.counts["acquired"] += 1
-                    held._begin(answer)
-                    return held
+                if not isinstance(answer, Taken):  # It took so long that it may have ended already.
+                    held._abandon()
+                    answer = Taken(self._ttl)
                 if (left := give_up - time.monotonic()) <= 0:
                     server.counts["timed_out"] += 1
                     raise LockTimeout(f"the lock {self.name!r} was still held by another after {seconds:g} s")
@@ -70,20 +79,24 @@ class Lock:
         return held
 
     def __exit__(self, error: object, *_: object) -> None:
-        run(self._leave()._release(self._server.blocking, bool(error)))
+        if held := self._leave():
+            run(held._release(self._server.blocking, bool(error)))
 
     async def __aenter__(self) -> "Held":
         self._entered[held := await self.aio.acquire()] = _caller()
         return held
 
     async def __aexit__(self, error: object, *_: object) -> None:
-        await self._leave()._release(self._server.asyncio, bool(error))
+        if held := self._leave():
+            await held._release(self._server.asyncio, bool(error))
 
-    def _leave(self) -> "Held":
+    def _leave(self) -> "Held | None":
         """Several are inside only after a loss. A block may end in another thread than it began in."""
-        entered, caller = self._entered.copy(), _caller()
-        held = next((each for each in entered if entered[each] == caller), None) or next(iter(entered))
-        del self._entered[held]
+        caller, pid = _caller(), os.getpid()
+        entered = {each: by for each, by in self._entered.copy().items() if each._pid == pid}
+        held = next((each for each in entered if entered[each] == caller), next(iter(entered), None))
+        if held:
+            del self._entered[held]
         return held
 
 
@@ -98,9 +111,9 @@ class AsyncLock:
 
 
 class Held:
-    """A thread renews it and releases it, so neither a busy event loop nor a cancellation gets in the way."""
+    """A thread renews it, so a busy event loop doesn't get in the way."""
 
-    token: int
+    token = 0
     """Above that of every earlier holder."""
 
     def __init__(self, lock: Lock) -> None:
@@ -117,7 +130,8 @@ class Held:
     @property
     def lost(self) -> bool:
         """Whether another may hold it by now. This asks no server, and False is no proof: use the token."""
-        return self._is_lost or self._stopping.is_set or self._server.clock() >= self._until
+        is_over = self._stopping.is_set or self._pid != os.getpid()
+        return self._is_lost or is_over or self._server.clock() >= self._until
 
     def check(self) -> None:
         """Raise `LockLost` if it is `lost`."""
@@ -128,45 +142,74 @@ class Held:
         """Raises `LockLost` if it wasn't held all the while."""
         run(self._release(self._server.blocking, False))
 
-    def _begin(self, token: int, is_doubtful: bool = False) -> None:
-        self.token = token
-        if is_doubtful:
-            self._stopping.set()
+    def _start_keeping(self) -> None:
         threading.Thread(target=self._keep, name="cachelayer-lock", daemon=True).start()
 
+    def _abandon(self) -> None:
+        """Have it released, for a caller that can't wait for the server."""
+        alarms.cancel(self._start_keeping)
+        self._stopping.set()
+        self._start_keeping()
+
     def _keep(self) -> None:
-        server, pause = self._server, self._ttl / _RENEWALS_PER_TTL
+        blocking, pause = self._server.blocking, self._ttl / _RENEWALS_PER_TTL
         try:
             while not (self._is_lost or self._stopping.is_set):
-                run(server.blocking.wait(self._stopping, pause))
-                if not self._stopping.is_set:
-                    pause = self._ttl / (_RENEWALS_PER_TTL if self._renew() else 10 * _RENEWALS_PER_TTL)
-            try:
-                self._is_lost |= not server.extend(self._key, self._owner, 0)
-            except CacheError:  # It will end by itself.
-                self._is_lost |= server.clock() >= self._until
-            if self._is_lost and self.token:
-                server.counts["lost"] += 1
-                log.warning("the lock %r was lost", self._name)
+                run(blocking.wait(self._stopping, pause if self._renew() else pause / 10))
+            is_over = run(self._end(blocking))
         finally:
             self._ended.set()
+        give_up = time.monotonic() + min(self._ttl, _LONGEST_RETRYING)
+        while not is_over and time.monotonic() < give_up:  # Or it would block the others until its time.
+            time.sleep(_RETRY_EVERY)
+            with suppress(CacheError):
+                run(self._server.extend(blocking, self._key, self._owner, 0))
+                is_over = True
 
     def _renew(self) -> bool:
-        sent = self._server.clock()
+        """False if the server didn't answer."""
+        server, sent = self._server, self._server.clock()
         with suppress(CacheError):
-            if sent < self._until and self._server.extend(self._key, self._owner, round(self._ttl * SECOND)):
+            if sent < self._until and run(
+                server.extend(server.blocking, self._key, self._owner, round(self._ttl * SECOND))
+            ):
                 self._until = sent + self._ttl
             else:
                 self._is_lost = True
             return True
         return False
 
+    async def _end(self, runtime: Runtime) -> bool:
+        """False if the server didn't answer."""
+        server, was_lost = self._server, self._is_lost
+        try:
+            self._is_lost, is_over = (
+                not await server.extend(runtime, self._key, self._owner, 0) or was_lost,
+                True,
+            )
+        except CacheError:
+            self._is_lost, is_over = server.clock() >= self._until or was_lost, False
+        if self._is_lost and self.token:
+            server.counts["lost"] += 1
+            log.warning("the lock %r was lost", self._name)
+        return is_over
+
     async def _release(self, runtime: Runtime, is_failing: bool) -> None:
         if self._stopping.is_set or self._pid != os.getpid():  # A forked child doesn't hold its parent's.
             return
         self._stopping.set()
-        while not self._ended.is_set:
-            await runtime.wait(self._ended, 1)
+        if alarms.cancel(self._start_keeping):
+            is_over = False
+            try:
+                is_over = await self._end(runtime)
+            finally:
+                if not is_over:  # Or it was cancelled.
+                    doubtful = copy(self)
+                    doubtful.token = 0
+                    doubtful._abandon()
+        else:
+            while not self._ended.is_set:
+                await runtime.wait(self._ended, 1)
         if self._is_lost and not is_failing:
             raise LockLost(
                 f"the lock {self._name!r} was lost before its release: another may have held it too"
@@ -184,7 +227,13 @@ class AsyncHeld:
 
 
 def _read_timeout(timeout: Duration | None) -> float:
-    return inf if timeout is None else 0 if timeout in (0, "0") else to_seconds(timeout, "timeout")
+    return (
+        inf
+        if timeout is None
+        else 0
+        if timeout in (0, "0", "0s", timedelta())
+        else to_seconds(timeout, "timeout")
+    )
 
 
 def _caller() -> Hashable:

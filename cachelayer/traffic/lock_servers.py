@@ -10,7 +10,6 @@ from functools import lru_cache
 from importlib.metadata import entry_points
 from typing import Any
 
-from cachelayer.backend import run
 from cachelayer.backend.threaded import in_threads
 from cachelayer.backend.traffic import Locks, Taken
 from cachelayer.config import reject_unknown
@@ -26,6 +25,7 @@ _EVENTS = "acquired", "timed_out", "lost"
 class LockServer(ABC):
     clock: Callable[[], float]
     counts: dict[str, int]
+    shortest_ttl = 0.0
 
     @property
     @abstractmethod
@@ -39,7 +39,7 @@ class LockServer(ABC):
     async def acquire(self, runtime: Runtime, name: bytes, owner: bytes, ttl: int) -> int | Taken: ...
 
     @abstractmethod
-    def extend(self, name: bytes, owner: bytes, ttl: int) -> bool: ...
+    async def extend(self, runtime: Runtime, name: bytes, owner: bytes, ttl: int) -> bool: ...
 
     @abstractmethod
     def listening(self, name: bytes) -> AbstractContextManager[Signal]:
@@ -80,11 +80,11 @@ class _BesideTheCache(LockServer):
             self._engine.link.failed(error)
             raise BackendUnavailable(*error.args) from None
 
-    def extend(self, name: bytes, owner: bytes, ttl: int) -> bool:
-        assert self.blocking.store.traffic.locks
-        if not ttl:
+    async def extend(self, runtime: Runtime, name: bytes, owner: bytes, ttl: int) -> bool:
+        assert runtime.store.traffic.locks
+        if not ttl:  # A renewal is worth a try even then.
             self._engine.link.check_up()
-        return run(self.blocking.store.traffic.locks.extend(name, owner, ttl))
+        return await runtime.store.traffic.locks.extend(name, owner, ttl)
 
     @contextmanager
     def listening(self, name: bytes) -> Iterator[Signal]:
@@ -106,6 +106,7 @@ class _OnItsOwn(LockServer):
         self._locks, self._awaited = locks, in_threads(locks)
         self._runtimes = BlockingRuntime(no_store), AsyncioRuntime(no_store)
         self.clock, self.counts = time.monotonic, Counter()
+        self.shortest_ttl = locks.shortest_ttl
         self._watches: dict[bytes, Signal] = {}
 
     @property
@@ -121,8 +122,8 @@ class _OnItsOwn(LockServer):
             return await self._locks.acquire(name, owner, ttl)
         return await runtime.see_through(self._awaited.acquire(name, owner, ttl))
 
-    def extend(self, name: bytes, owner: bytes, ttl: int) -> bool:
-        return run(self._locks.extend(name, owner, ttl))
+    async def extend(self, runtime: Runtime, name: bytes, owner: bytes, ttl: int) -> bool:
+        return await (self._locks if runtime is self.blocking else self._awaited).extend(name, owner, ttl)
 
     def listening(self, name: bytes) -> AbstractContextManager[Signal]:
         return nullcontext(Signal())

@@ -20,7 +20,7 @@ App = Callable[[Any, Any, Any], Awaitable[None]]
 
 class _Arrival(Arrival):
     def __init__(self, scope: Any, app: App) -> None:
-        self.request, self._app, self.is_secure = scope, app, scope.get("scheme") == "https"
+        self.request, self._app, self.is_secure = scope, app, scope.get("scheme") in ("https", "wss")
         self.path = scope["path"].removeprefix(scope.get("root_path", ""))
 
     def header(self, name: str) -> str | None:
@@ -42,9 +42,14 @@ class _Middleware:
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         gate = self._gate
-        if scope["type"] != "http" or gate.exempts((arrival := _Arrival(scope, self.app)).path):
+        if scope["type"] == "lifespan" or gate.exempts((arrival := _Arrival(scope, self.app)).path):
             return await self.app(scope, receive, send)
         result = await gate.admit(gate.engine.asyncio, arrival)
+        if scope["type"] == "websocket":  # Only its opening counts.
+            if isinstance(result, Reply):
+                return await send({"type": "websocket.close", "code": 1013})  # type: ignore[no-any-return]
+            gate.leave()
+            return await self.app(scope, receive, send)
         if isinstance(result, Reply):
             await send(
                 {"type": "http.response.start", "status": result.status, "headers": _encoded(result.headers)}

@@ -1,7 +1,7 @@
 """Who a request comes from, as far as that can be trusted."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import Any
@@ -13,6 +13,7 @@ from cachelayer.web.rules import read_names
 _UNIX = "unix"
 _WITH_PORT = re.compile(r"\[(.+)\](?::\d+)?|([\d.]+):\d+")
 _MOST_HOPS = 20
+_IDS = ("pk", "id", "user_id", "sub", "username", "identity")
 
 
 @lru_cache(4096)
@@ -71,11 +72,9 @@ def id_of(user: Any) -> object:
         return user
     if not getattr(user, "is_authenticated", True):
         return None
-    if isinstance(user, dict):
-        return user.get("id")
     if hasattr(user, "get_id"):
         return user.get_id()
-    for name in ("pk", "id", "username", "identity"):
-        if (found := getattr(user, name, None)) is not None:
+    for name in _IDS:
+        if (found := user.get(name) if isinstance(user, Mapping) else getattr(user, name, None)) is not None:
             return str(found)
-    return None
+    raise ConfigError(f"the user has none of {', '.join(_IDS)}: say who it is with keys={{'user': ...}}")

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from copy import copy
 from functools import partial
 from typing import Any, Unpack
 
@@ -24,6 +25,7 @@ from cachelayer.web.clients import id_of
 from cachelayer.web.decorating import F, Server, ViewDecorator, decorate
 from cachelayer.web.limiting import AnyRules, LimitOptions, limiting
 from cachelayer.web.options import ViewOptions
+from cachelayer.web.pages import add_headers
 from cachelayer.web.portraits import portrait
 from cachelayer.web.rules import canonical_query
 from cachelayer.web.scope import header_in, watched_scope
@@ -136,6 +138,9 @@ class _Visit(Visit):
     async def user_id(self) -> object:
         return id_of(self._scope.get("user") or self._scope.get("state", {}).get("user"))
 
+    def route(self) -> str:
+        return self._scope.get("root_path", "") + getattr(routes.route_in(self._scope), "path", "")  # type: ignore[no-any-return]
+
     def look_up(self, fact: str) -> object:
         scope, (kind, _, name) = self._scope, fact.partition(".")
         if kind in ("state", "scope", "request"):
@@ -218,9 +223,13 @@ class _Visit(Visit):
         return response
 
     def mark(self, result: Any, headers: Headers) -> Any:
-        if response := result if isinstance(result, Response) else self._injected:
-            for name, value in headers:
-                response.headers.setdefault(name, value)
+        if isinstance(result, Response):
+            result = copy(result)  # A view may return one object to all.
+            result.raw_headers = list(result.raw_headers)
+            add_headers(MutableHeaders(raw=result.raw_headers), headers)
+            vars(result).pop("_headers", None)
+        elif self._injected:
+            add_headers(self._injected.headers, headers)
         return result
 
     def status_of(self, error: Exception) -> int | None:

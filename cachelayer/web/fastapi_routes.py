@@ -11,7 +11,9 @@ from fastapi.routing import get_request_handler
 from fastapi.security import APIKeyQuery, SecurityScopes
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.websockets import WebSocket
 
+from cachelayer.errors import ConfigError
 from cachelayer.web.rules import Matcher
 
 PLUMBING = (SecurityScopes,)
@@ -28,6 +30,8 @@ def asking_for(function: Callable[..., Any], wanted: Mapping[str, type]) -> tupl
     """Add a parameter for each type, unless it has one: FastAPI fills only one. Return their names too."""
     signature, names = inspect.signature(function), []
     declared = {name: _class_of(p.annotation) for name, p in get_typed_signature(function).parameters.items()}
+    if any(issubclass(cls, WebSocket) for cls in declared.values()):
+        raise ConfigError(f"{function.__name__} is a WebSocket endpoint, and this decorator is for HTTP")
     parameters = list(signature.parameters.values())
     for spare, cls in wanted.items():
         name = next((name for name in reversed(declared) if issubclass(declared[name], cls)), spare)
@@ -45,15 +49,15 @@ def _class_of(annotation: Any) -> type:
     return cls if isinstance(cls, type) else object
 
 
-def _route(scope: Any) -> Any:
+def route_in(scope: Any) -> Any:
     """With what the routers that include it have added."""
-    route, included = scope["route"], scope.get("fastapi", {}).get("effective_route_context")
+    route, included = scope.get("route"), scope.get("fastapi", {}).get("effective_route_context")
     return included if included is not None and included.original_route is route else route
 
 
 def declared_query(scope: Any) -> Matcher | None:
     """The parameters of the endpoint and of its dependencies. None if there may be others."""
-    route = _route(scope)
+    route = route_in(scope)
     if "_cachelayer_query" not in vars(route):
         names = _query_names(route.dependant)
         route._cachelayer_query = None if "*" in names else frozenset(names).__contains__
@@ -88,7 +92,7 @@ async def respond(
     request: Request, injected: Response, view: Callable[[], Any], blocks: bool
 ) -> tuple[Any, bool]:
     """Have FastAPI itself run the view and serialize its result. Return whether it used `injected`, too."""
-    route, results = _route(request.scope), []
+    route, results = route_in(request.scope), []
 
     def passed_on(result: Any, inner: Response) -> Any:
         results.append(result)

@@ -27,6 +27,7 @@ from cachelayer.web.environ import EnvironVisit
 from cachelayer.web.flask_data import Unfinished, finish, unfinished, unpacked
 from cachelayer.web.limiting import AnyRules, LimitOptions, limiting
 from cachelayer.web.options import ViewOptions
+from cachelayer.web.pages import add_headers
 from cachelayer.web.portraits import portrait
 from cachelayer.web.view import caching
 from cachelayer.web.visit import Headers, Reply
@@ -111,8 +112,11 @@ class _Visit(EnvironVisit):
             self.identity = portrait(user) or ()
 
     async def user_id(self) -> object:
-        user: Any = self.look_up(f"g.{_LOGIN}") if self._has_logins else self._g.get("user")
-        return id_of(user)
+        logged_in = id_of(self.look_up(f"g.{_LOGIN}")) if self._has_logins else None
+        return id_of(self._g.get("user")) if logged_in is None else logged_in
+
+    def route(self) -> str:
+        return str(self.request.endpoint)
 
     def load_early(self) -> None:
         """Flask-Login loads the user for any template, and reads the client's address as it does."""
@@ -213,14 +217,18 @@ class _Visit(EnvironVisit):
         return response
 
     def mark(self, result: Any, headers: Headers) -> Any:
-        def add_headers(response: Response) -> Response:
-            for name, value in headers:
-                response.headers.setdefault(name, value)
-            if response.direct_passthrough and response.status_code == 200:  # As `send_file` would have.
+        def finish_marking(response: Response) -> Response:
+            add_headers(response.headers, headers)
+            # The cache has kept the validators from `send_file`.
+            if (
+                response.direct_passthrough
+                and response.status_code == 200
+                and "Cache-Status" in response.headers
+            ):
                 response.make_conditional(self.environ)
             return response
 
-        self._context._after_request_functions.append(add_headers)
+        self._context._after_request_functions.append(finish_marking)
         return result.result if isinstance(result, Unfinished) else result
 
     def status_of(self, error: Exception) -> int | None:

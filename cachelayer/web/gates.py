@@ -8,7 +8,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from math import ceil
+from math import ceil, inf
 from typing import Any
 
 from cachelayer.cache import Cache
@@ -25,7 +25,6 @@ from cachelayer.web.visit import Reply
 
 VISITOR = "cachelayer.visitor"
 _LONGEST_PASS, _SHORTEST_POLL, _LONGEST_POLL = 60, 2, 30
-_FIRST_PASS = 1  # So that a next request soon earns a whole session.
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -98,30 +97,33 @@ class LimitGate(Gate):
             raise ConfigError("give rules, such as '20/s', or max_in_flight alone")
         self._limits = RequestLimits(where, rules, options) if has_limits else None
         self._limiter = self._limits and self._limits.limiter_for("middleware")
-        self._places = max_in_flight is not None and threading.Semaphore(
-            to_positive(max_in_flight, "max_in_flight")
-        )
-        if self._places:
-            self.counts_requests = True
+        self._lock, self._in_flight, self.counts_requests = threading.RLock(), 0, max_in_flight is not None
+        self._places = inf if max_in_flight is None else to_positive(max_in_flight, "max_in_flight")
+        if self.counts_requests:
             self._counts = (
                 home_at(self.engine).tally(self.engine, "load-shedding", "middleware", "shed").counts
             )
 
     async def admit(self, runtime: Runtime, arrival: Arrival) -> Reply | list[tuple[str, str]]:
-        """Limits come first, so that a client who is delayed or refused takes no place from the others."""
+        """A full process charges nobody, and a client who is delayed or refused takes no place."""
         result: Reply | list[tuple[str, str]] = []
-        if self._limits and self._limiter:
-            result = outcome(
-                self._limiter, await self._limits.decide(runtime, self._limiter, arrival, {}, arrival.route)
-            )
-        if self._places and not isinstance(result, Reply) and not self._places.acquire(blocking=False):
-            self._counts["shed"] += 1
-            return refusal(503, "The server is busy.", {"Retry-After": str(retry_after_header(1))})
-        return result
+        if is_open := self._in_flight < self._places:
+            if self._limits and self._limiter:
+                result = outcome(
+                    self._limiter, await self._limits.decide(runtime, self._limiter, arrival, {}, False)
+                )
+            if isinstance(result, Reply):
+                return result
+        with self._lock:
+            if is_open and self._in_flight < self._places:
+                self._in_flight += self.counts_requests
+                return result
+        self._counts["shed"] += 1
+        return refusal(503, "The server is busy.", {"Retry-After": str(retry_after_header(1))})
 
     def leave(self) -> None:
-        if self._places:
-            self._places.release()
+        with self._lock:
+            self._in_flight -= self.counts_requests
 
 
 class RoomGate(Gate):
@@ -153,19 +155,25 @@ class RoomGate(Gate):
 
     async def admit(self, runtime: Runtime, arrival: Arrival) -> Reply | list[tuple[str, str]]:
         room, now, found = self._room, time.time(), self._find(arrival.header("cookie") or "")
-        longest = _LONGEST_PASS
         if found and hmac.compare_digest(found[3], self._signature(found[1], found[2])):
-            visitor, hold = found[1], room.session
-            arrival.request[VISITOR] = visitor
+            arrival.request[VISITOR] = visitor = found[1]
             if 1000 * now < int(found[2]):
                 return []
-        else:  # A client that keeps no cookies never comes back, and mustn't hold a place for long.
-            visitor, hold, longest = secrets.token_hex(16), min(room.session, room.patience), _FIRST_PASS
-            arrival.request[VISITOR] = visitor
-        place = await room._enter(runtime, visitor, hold)
-        until = int(1000 * (now + min(hold / 2, longest))) if place.admitted else 0
+            place = await room._enter(runtime, visitor, hold := room.session)
+        else:
+            arrival.request[VISITOR] = visitor = secrets.token_hex(16)
+            # A client that keeps no cookies never comes back, and mustn't hold a place for long.
+            is_browser = arrival.header("upgrade-insecure-requests") or arrival.header("sec-fetch-dest")
+            hold = room.session if is_browser else min(room.session, room.patience)
+            place = await room._enter(runtime, visitor, hold)
+            if _has_left_its_cookie_behind(arrival):
+                await room._visit(runtime, visitor, 0)
+                return [] if place.admitted else self._waiting(place, arrival, {})
+        until = int(1000 * (now + min(hold / 2, _LONGEST_PASS))) if place.admitted else 0
         cookie = f"{self._cookie}=1.{visitor}.{until}.{self._signature(visitor, until)}"
-        headers = {"Set-Cookie": f"{cookie}; Path=/; HttpOnly; SameSite=Lax" + "; Secure" * arrival.is_secure}
+        # Payment pages return by a POST from their own site, which only SameSite=None lets the cookie join.
+        reach = "SameSite=None; Secure" if arrival.is_secure else "SameSite=Lax"
+        headers = {"Set-Cookie": f"{cookie}; Path=/; HttpOnly; {reach}"}
         return list(headers.items()) if place.admitted else self._waiting(place, arrival, headers)
 
     def _waiting(self, place: Place, arrival: Arrival, headers: dict[str, str]) -> Reply:
@@ -175,16 +183,25 @@ class RoomGate(Gate):
         poll = max(1, int(min(wanted, self._room.patience / 4)))
         headers["Retry-After"] = str(poll)
         if "text/html" not in (arrival.header("accept") or ""):
-            problem = "The queue is full." if place.position is None else "Ask again, with the cookie."
+            problem = (
+                "The queue has no place for now." if place.position is None else "Ask again, with the cookie."
+            )
             return refusal(503, problem, headers, position=place.position, eta=place.eta and ceil(place.eta))
         body = (self._page(place) if self._page else _default_page(place)).encode()
         headers |= {"Content-Type": "text/html; charset=utf-8", "Content-Length": str(len(body))}
         return Reply(503, [*headers.items(), ("Cache-Control", "no-store"), ("Refresh", str(poll))], body)
 
 
+def _has_left_its_cookie_behind(arrival: Arrival) -> bool:
+    """A browser does so for a manifest, for instance. A new cookie would replace the good one."""
+    if arrival.header("sec-fetch-site") == "cross-site" and arrival.header("origin"):
+        return True
+    return arrival.header("sec-fetch-dest") not in (None, "document", "empty", "iframe")
+
+
 def _default_page(place: Place) -> str:
     if place.position is None or place.eta is None:
-        return _PAGE.format(news="The queue is full", wait="")
+        return _PAGE.format(news="The queue has no place for now", wait="")
     news = f"{place.position - 1:,} ahead of you" if place.position > 1 else "You are next"
     wait = "less than a minute" if place.eta < 60 else f"about {ceil(place.eta / 60):,} min"
     return _PAGE.format(news=news, wait=f"Your wait may be {wait}. ")

@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Protocol, TypedDict
 
 from cachelayer.cache import Cache
@@ -11,7 +11,7 @@ from cachelayer.config import reject_unknown
 from cachelayer.core.keys import digest
 from cachelayer.core.runtime import Runtime
 from cachelayer.errors import ConfigError
-from cachelayer.traffic import Decision, RateLimiter, Rule, TokenBucket
+from cachelayer.traffic import Decision, RateLimiter, Rule
 from cachelayer.traffic.home import OnOutage, spelled
 from cachelayer.traffic.limiter import Rules
 from cachelayer.web.clients import Proxies
@@ -21,7 +21,7 @@ from cachelayer.web.watching import ADDRESS
 
 AnyRules = Rules | Rule | str | None
 _KNOWN = ("ip", "user", "api_key", "route")
-_ACTIONS = ("list", "retrieve", "create", "update", "partial_update", "destroy")
+_NAMES_OF_THE_REQUEST = ("req", "r", "scope", "environ", "_")
 
 
 class LimitOptions(TypedDict, total=False):
@@ -43,6 +43,7 @@ class Asker(Protocol):
 
     def header(self, name: str) -> str | None: ...
     def look_up(self, fact: str) -> object: ...
+    def route(self) -> str: ...
     async def user_id(self) -> object: ...
     async def querying(self, work: Callable[[], Any]) -> Any: ...
 
@@ -52,15 +53,22 @@ class _Function:
         if not callable(function):
             raise ConfigError(f"{option} must be a function of the request")
         self._function, self._option = function, option
-        self._wanted = [
-            name for name, p in inspect.signature(function).parameters.items() if p.default is p.empty
-        ]
+        self._parameters = list(inspect.signature(function).parameters.values())
 
     async def __call__(self, runtime: Runtime, asker: Asker, given: Mapping[str, Any]) -> Any:
-        missing = [name for name in self._wanted if name not in given and name != "request"]
-        if missing and len(self._wanted) > 1:
-            raise ConfigError(f"{self._option} asks for {missing[0]!r}, which the view isn't given")
-        call = partial(self._function, *[given.get(name, asker.request) for name in self._wanted])
+        offered = {**dict.fromkeys(_NAMES_OF_THE_REQUEST, asker.request), **given, "request": asker.request}
+        for each in self._parameters:
+            if (
+                each.name not in offered
+                and each.default is each.empty
+                and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+            ):
+                raise ConfigError(
+                    f"{self._option} asks for {each.name!r}, which is not `request` or the view's argument"
+                )
+        call = partial(
+            self._function, **{p.name: offered[p.name] for p in self._parameters if p.name in offered}
+        )
         result = await asker.querying(call)
         if inspect.iscoroutine(result) and not runtime.loop():
             result.close()
@@ -73,13 +81,13 @@ class RequestLimits:
         reject_unknown(options, LimitOptions.__annotations__, "option")
         own = {name: options[name] for name in ("dry_run", "on_outage") if name in options}
         self._name = options.get("name")
+        self.is_shared = self._name is not None or isinstance(where, RateLimiter)
         if isinstance(where, RateLimiter):
             if rules is not None or own or self._name:
                 raise ConfigError("a RateLimiter has its own name, rules, dry_run and on_outage")
             self._make: Callable[[str], RateLimiter] = lambda name: where
         else:
-            rules = TokenBucket(rules) if isinstance(rules, str) else rules
-            named: Any = {"ip": rules} if isinstance(rules, Rule) else rules
+            named: Any = {"ip": rules} if isinstance(rules, Rule | str) else rules
             self._make = lambda name: RateLimiter(where, name, named, **own)
         self._proxies, cost = Proxies(options.get("trusted_proxies", ())), options.get("cost", 1)
         self._cost = (
@@ -104,22 +112,20 @@ class RequestLimits:
         return limiter
 
     async def decide(
-        self,
-        runtime: Runtime,
-        limiter: RateLimiter,
-        asker: Asker,
-        given: Mapping[str, Any],
-        route: Callable[[], str],
+        self, runtime: Runtime, limiter: RateLimiter, asker: Asker, given: Mapping[str, Any], by_route: bool
     ) -> Decision:
-        subjects = {}
-        for rule in limiter.subjects:
-            if rule in self._keys:
-                subjects[rule] = await self._keys[rule](runtime, asker, given)
-            else:
-                subjects[rule] = route() if rule == "route" else await self._subject(rule, asker)
+        """`by_route` keeps routes apart whose views have one name, as those of one factory or class do."""
         cost = self._cost if isinstance(self._cost, int) else await self._cost(runtime, asker, given)
+        subjects: dict[str, object] = dict.fromkeys(limiter.subjects)
+        for rule in limiter.subjects if cost != 0 else ():
+            if rule in self._keys:
+                subject = await self._keys[rule](runtime, asker, given)
+            else:
+                subject = asker.route() if rule == "route" else await self._subject(rule, asker)
+            is_kept_apart = by_route and not self.is_shared and subject is not None
+            subjects[rule] = f"{_short(asker.route())}:{spelled(subject)}" if is_kept_apart else subject
         plan = await self._plan(runtime, asker, given) if self._plan else None
-        return await limiter._hit(runtime, subjects, cost, plan, True)
+        return await limiter._hit(runtime, subjects, cost or 1, plan, True)
 
     async def _subject(self, rule: str, asker: Asker) -> str:
         """Whoever has no user or key counts by address."""
@@ -128,6 +134,11 @@ class RequestLimits:
         if rule == "api_key" and (key := asker.header("x-api-key") or asker.header("authorization")):
             return f"key:{digest(key).decode()}"  # No secret goes to the server.
         return self._proxies.client(asker.look_up(ADDRESS), asker.header("x-forwarded-for"))
+
+
+@lru_cache(1000)
+def _short(route: str) -> str:
+    return digest(route, 4).decode()
 
 
 def refusal(status: int, problem: str, headers: Mapping[str, str], **more: object) -> Reply:
@@ -148,7 +159,7 @@ def outcome(limiter: RateLimiter, decision: Decision) -> Reply | list[tuple[str,
 
 
 def limiting(where: Cache | RateLimiter, rules: AnyRules, options: Mapping[str, Any]) -> Recipe:
-    handlers = HANDLERS[:-1], _ACTIONS, ("dispatch_request",)
+    handlers = ("dispatch_request",), HANDLERS[:-1]
     return Recipe(
         partial(_LimitedView, RequestLimits(where, rules, options)), handlers, must_follow_guards=False
     )
@@ -156,7 +167,7 @@ def limiting(where: Cache | RateLimiter, rules: AnyRules, options: Mapping[str, 
 
 class _LimitedView:
     def __init__(self, limits: RequestLimits, view: Callable[..., Any], name: str, is_bound: bool) -> None:
-        self._limits, self._name, self._limiter = limits, name, limits.limiter_for(name)
+        self._limits, self._limiter = limits, limits.limiter_for(name)
         self.engine = self._limiter._engine
 
     def extras(self, is_async: bool) -> dict[str, Any]:
@@ -166,9 +177,7 @@ class _LimitedView:
         self, runtime: Runtime, visit: Visit, view: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
         given = {**visit.path_params, **kwargs}
-        result = outcome(
-            self._limiter, await self._limits.decide(runtime, self._limiter, visit, given, lambda: self._name)
-        )
+        result = outcome(self._limiter, await self._limits.decide(runtime, self._limiter, visit, given, True))
         if isinstance(result, Reply):
             return visit.build(result.status, result.headers, result.body or b"", (), None)
         return visit.mark(await visit.call(partial(view, *args, **kwargs)), result)

@@ -11,6 +11,7 @@ from urllib.parse import quote
 from cachelayer.web.visit import Headers, Reply, Visit
 
 _KEPT_BY_DEFAULT = {200, 201, 203, 204, 300, 301, 308, 404, 410}
+_LIMIT, _LEFT = "x-ratelimit-", "x-ratelimit-remaining"
 _DIRECTIVE = re.compile(r'([\w-]+)(?:\s*=\s*("[^"]*"|[^,\s]*))?')
 _ENTITY_TAG = re.compile(r'"[^"]*"|\*')
 _NAMES_ITS_CANONICAL = re.compile(rb"""rel=["']?canonical""", re.IGNORECASE)
@@ -116,7 +117,7 @@ def made_private(headers: Headers) -> tuple[tuple[str, str], ...]:
     rest = [
         found[0]
         for found in _DIRECTIVE.finditer(",".join(values(headers, "cache-control")))
-        if found[1].lower() not in ("public", "s-maxage")
+        if found[1].lower() not in ("public", "private", "s-maxage")
     ]
     others = [header for header in headers if header[0].lower() != "cache-control"]
     return (*others, ("Cache-Control", ", ".join(["private", *rest])))
@@ -136,14 +137,25 @@ def for_304(headers: Headers) -> Headers:
     return [header for header in headers if header[0].lower() in _WITH_304 or is_for_one_request(header[0])]
 
 
+def add_headers(own: Any, added: Headers) -> None:
+    """Give a response's headers those that they lack, and a tighter limit."""
+    is_tighter = _is_tighter(values(added, _LEFT), own.get(_LEFT))
+    for name, value in added:
+        if is_tighter if name.lower().startswith(_LIMIT) else name not in own:
+            own[name] = value
+
+
+def _is_tighter(new: list[str], old: str | None) -> bool:
+    return old is None or bool(new and old.isdecimal() and int(new[0]) < int(old))
+
+
 def with_added(headers: Headers, added: Headers) -> list[tuple[str, str]]:
-    """Of two sets of limit headers, the one with less left binds."""
-    own, new = (values(each, "x-ratelimit-remaining") for each in (headers, added))
-    if not (own and new):
-        return [*headers, *added]
-    if not own[0].isdecimal() or int(own[0]) <= int(new[0]):
+    """The same for a list. A cookie is added too, and no cache further out may then keep the response."""
+    if not values(added, _LEFT):
+        return [*(made_private(headers) if values(added, "set-cookie") else headers), *added]
+    if not _is_tighter(values(added, _LEFT), next(iter(values(headers, _LEFT)), None)):
         return list(headers)
-    return [*(header for header in headers if not header[0].lower().startswith("x-ratelimit-")), *added]
+    return [*(header for header in headers if not header[0].lower().startswith(_LIMIT)), *added]
 
 
 def _moment(date: str) -> float | None:

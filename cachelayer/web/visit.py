@@ -79,7 +79,7 @@ class Visit(ABC):
 
     @abstractmethod
     def mark(self, result: Any, headers: Headers) -> Any:
-        """Give what a view returned those of the headers that it lacks."""
+        """Add headers to what a view returned, by `pages.add_headers`."""
 
     @abstractmethod
     def status_of(self, error: Exception) -> int | None:
@@ -92,6 +92,10 @@ class Visit(ABC):
     @abstractmethod
     async def user_id(self) -> object:
         """Of the user that the framework has authenticated, or None."""
+
+    @abstractmethod
+    def route(self) -> str:
+        """The same for all URLs of a route, and in every process."""
 
     def is_slow(self, fact: str) -> bool:
         """Whether working it out may take a query."""

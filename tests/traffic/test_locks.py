@@ -191,3 +191,33 @@ def test_etcd_with_a_password_a_dead_first_host_and_then_none(cleanup):
     with pytest.raises(BackendUnavailable) as raised:
         lock.acquire()
     assert "hunter2" not in str(raised.value)
+
+
+FORKING = """
+import os, sys, cachelayer, cachelayer.traffic
+cache = cachelayer.Cache(sys.argv[1], namespace=sys.argv[2], timeout=5)
+lock = cachelayer.traffic.Lock(cache, "job", ttl="1h")
+with lock as held:
+    if os.fork() == 0:
+        with lock:
+            assert held.lost
+        lock.acquire(0).release()
+        os._exit(0)
+raise SystemExit(os.wait()[1] != 0)
+"""
+
+
+def test_a_forked_child_takes_and_releases_its_own(shared_redis, namespace):
+    assert (
+        subprocess.run([sys.executable, "-c", FORKING, shared_redis.url, namespace], check=False).returncode
+        == 0
+    )
+
+
+def test_a_release_that_fails_is_tried_again(open_cache, server, proxy):
+    cache = open_cache(proxy.url, timeout=0.2)
+    with Lock(cache, "job", ttl="1h"):
+        proxy.drops_everything = True
+    proxy.drops_everything = False
+    with Lock(open_cache(server.url), "job", timeout=PATIENCE) as held:
+        assert held.token

@@ -141,6 +141,12 @@ def test_stacked_rules_are_charged_together_or_not_at_all(url, open_cache, call)
     assert ([bool(each) for each in others], others[-1].rule) == ([True] * 8 + [False] * 2, "site")
 
 
+def test_a_remembered_refusal_never_names_too_early_a_time(open_cache, shared_redis):
+    limit = RateLimiter(open_cache(shared_redis.url), "api", {"ip": "1/h", "user": "1/d"})
+    waits = [limit.hit({"ip": 1, "user": user}).retry_after for user in ("ann", "bo", "ann")]
+    assert waits == pytest.approx([0, 3600, 86_400], abs=60)
+
+
 def test_a_refused_cost_spends_nothing(url, open_cache, call):
     limit = RateLimiter(open_cache(url), "api", {"user": FixedWindow(f"5 {FOR_AGES}")})
     decisions = [call(limit, "hit", ANN, cost) for cost in (6, 3, 3, 2, 1)]

@@ -8,12 +8,12 @@ import pytest
 from cachelayer import ConfigError
 from cachelayer.traffic import RateLimiter, SlidingLog, TokenBucket, WaitingRoom
 from cachelayer.web import asgi, wsgi
-from cachelayer.web.clients import Proxies
+from cachelayer.web.clients import Proxies, id_of
 from cachelayer.web.flask import rate_limit
 from cachelayer_conformance.races import eventually, start
 from tests.support.web_servers import fetch, gunicorn
 from tests.web.conftest import Site
-from tests.web.sites import FRAMEWORKS, Django
+from tests.web.sites import FRAMEWORKS, Answer, Django
 from tests.web.test_privacy import cookies_of
 
 SECRET = "a secret for the tests"
@@ -119,7 +119,7 @@ def test_who_the_client_is(peer, forwarded, client):
     [
         (None, {}, "rules by name"),
         ({"usr": TokenBucket("1/s")}, {}, "keys="),
-        ("1/s", {"keys": {"user": print}}, "unknown rule"),
+        ("1/s", {"keys": {"user": lambda request: 1}}, "unknown rule"),
         ("1/s", {"trusted_proxies": ["nginx"]}, "10.0.0.0/8"),
         ("1/s", {"trusted_proxy": []}, "did you mean"),
         ("1/s", {"cost": 0}, "above 0"),
@@ -214,3 +214,67 @@ def test_the_waiting_page_lets_chromium_in_by_itself(
     for visitor in reversed(range(3242)):
         room.leave(visitor)
     eventually(lambda: "Welcome" in chromium.page_source, within=60)
+
+
+def test_views_of_one_name_have_their_own_quotas_and_the_tighter_of_two_limits_shows(site):
+    loose, tight = (site.framework.rate_limit(site.cache, rate) for rate in ("100/s", "2/h"))
+    site.framework.add("page", lambda seen: "page", lambda view: tight(loose(view)))
+    site.framework.add("other", lambda seen: "page", lambda view: loose(tight(view)))
+    assert [figures(site.get(path)) for path in ("/page/1", "/other/1")] == [(200, "2", "1")] * 2
+
+
+def test_a_limit_on_a_django_class_covers_hits_and_actions(cache, browse):
+    from django.http import HttpResponse
+    from django.utils.decorators import method_decorator
+    from django.views import View
+    from rest_framework.response import Response
+    from rest_framework.viewsets import ViewSet
+
+    django = Django()
+    both = method_decorator([django.rate_limit(cache, "2/h"), django.cached_view(cache, 60)], name="dispatch")
+    plain = both(type("Plain", (View,), {"get": lambda self, request: HttpResponse()}))
+    cached = both(type("Cached", (ViewSet,), {"list": lambda self, request: Response()}))
+    whole = django.rate_limit(cache, "2/h")(
+        type("Whole", (ViewSet,), {"extra": lambda self, request: Response()})
+    )
+    views = {"a": plain.as_view(), "b": cached.as_view({"get": "list"}), "c": whole.as_view({"get": "extra"})}
+    get = browse(django.app)
+    for path, view in views.items():
+        django.route(path, view)
+        assert [get(f"/{path}").status_code for _ in range(3)] == [200, 200, 429]
+    assert cache.stats().loads == 2
+
+
+def test_a_user_of_unknown_shape_is_an_error():
+    assert id_of({"sub": 7}) == "7"
+    with pytest.raises(ConfigError, match="keys="):
+        id_of(object())
+
+
+def test_a_browser_keeps_its_place_and_its_cookie(guarded, cache, clock):
+    room = WaitingRoom(cache, "sale", capacity=2, session="1h")
+    get = guarded(
+        "WaitingRoomMiddleware",
+        room,
+        secret=SECRET,
+        body=lambda seen: Answer(headers={"Cache-Control": "public"}),
+    )
+    assert get(headers={"Upgrade-Insecure-Requests": "1"}).headers["cache-control"] == "private"
+    for without_cookie in [
+        {"Sec-Fetch-Dest": "manifest"},
+        {"Sec-Fetch-Site": "cross-site", "Origin": "null"},
+    ] * 2:
+        response = get(headers=without_cookie)
+        assert (response.status_code, "set-cookie" in response.headers) == (200, False)
+    clock.now += 600
+    assert [room.enter(visitor).position for visitor in "ab"] == [0, 1]
+
+
+async def test_a_websocket_waits_too(cache):
+    async def note(*given):
+        seen.append(given[0]["type"])
+
+    seen, app = [], asgi.WaitingRoomMiddleware(note, WaitingRoom(cache, "sale", capacity=1), secret=SECRET)
+    for _ in range(2):
+        await app({"type": "websocket", "path": "/", "headers": []}, None, note)
+    assert seen == ["websocket", "websocket.close"]

@@ -37,7 +37,7 @@ _PLAIN |= {
     "versioning_scheme",
 }
 _USUAL = {"headers", "format_kwarg", "action", "action_map", "basename", "detail"}
-_USUAL |= {"name", "suffix", "description", "_negotiator"}
+_USUAL |= {"name", "suffix", "description", "_negotiator", "initial"}
 _FACTS = {"_user": "request.user", "_auth": "request.auth", "_authenticator": "request.auth"}
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any, Unpack
 
-from asgiref.sync import iscoroutinefunction
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.http import HttpRequest
 from django.views import View as ClassBasedView
 
@@ -21,7 +21,8 @@ from cachelayer.web.django.visits import DjangoVisit
 from cachelayer.web.limiting import AnyRules, LimitOptions, limiting
 from cachelayer.web.options import ViewOptions
 from cachelayer.web.view import caching
-from cachelayer.web.visit import HANDLERS
+
+_AS_VIEW = "View.as_view.<locals>.view"
 
 
 def cached_view(cache: Cache, ttl: Ttl, **options: Unpack[ViewOptions]) -> ViewDecorator:
@@ -44,19 +45,22 @@ class _Decorator:
     def __call__(self, target: Any) -> Any:
         if getattr(target, "__module__", None) == "django.utils.decorators":
             return target  # `method_decorator` is only trying it out.
-        if self._recipe.must_follow_guards and not isinstance(target, type):
-            if hasattr(target, "cls") and "rest_framework.views" in sys.modules:
-                raise ConfigError(
-                    "put @cached_view below @api_view, or on the class, so that authentication runs before it"
-                )
-            if getattr(getattr(target, "__code__", None), "co_qualname", "") == "View.as_view.<locals>.view":
-                return self._inside_its_class(target)
+        is_class, is_limit = isinstance(target, type), not self._recipe.must_follow_guards
+        if is_class and is_limit:
+            target.dispatch = self(target.dispatch)
+            return target
+        if hasattr(target, "cls") and "rest_framework.views" in sys.modules and not is_class:
+            raise ConfigError(
+                "put this decorator below @api_view, or on the class, so that authentication runs before it"
+            )
+        if not is_limit and getattr(getattr(target, "__code__", None), "co_qualname", "") == _AS_VIEW:
+            return self._inside_its_class(target)
         # `method_decorator` decorates anew for each request.
         bound = [layer.func for layer in layers_of(target) if isinstance(layer, functools.partial)]
         instance = getattr(bound[0], "__self__", None) if bound else None
         instance = instance if isinstance(instance, ClassBasedView) else None
         if getattr(target, "__name__", None) == "dispatch":
-            return self._around_handlers(target, instance)
+            return (self._around_dispatch if is_limit else self._around_handlers)(target, instance)
         if instance is None:
             return decorate(self._recipe, _wrap, target)
         return self._for_one_request(instance, target)
@@ -77,13 +81,38 @@ class _Decorator:
         vars(rebuilt).update(vars(view), invalidate_all=cached.get.invalidate_all, stats=cached.get.stats)
         return rebuilt
 
+    def _around_dispatch(self, dispatch: Any, instance: Any) -> Any:
+        @functools.wraps(dispatch)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            view, own_args = (args[0], args[1:]) if instance is None else (instance, args)
+            bound = functools.partial(dispatch, view) if instance is None else dispatch
+            if not hasattr(view, "perform_authentication"):
+
+                def handle(*args: Any, **kwargs: Any) -> Any:
+                    return bound(*args, **kwargs)
+
+                handler = markcoroutinefunction(handle) if view.view_is_async else handle
+                return self._for_one_request(view, handler)(*own_args, **kwargs)
+            initial = view.initial
+
+            def initial_and_limit(request: Any, *args: Any, **kwargs: Any) -> None:
+                """DRF knows the user after `initial`, and only then looks for the handler."""
+                initial(request, *args, **kwargs)
+                if handler := getattr(view, verb := request.method.lower(), None):
+                    setattr(view, verb, self._for_one_request(view, handler))
+
+            view.initial = initial_and_limit
+            return bound(*own_args, **kwargs)
+
+        return wrapper
+
     def _around_handlers(self, dispatch: Any, instance: object) -> Any:
         """`dispatch` is where mixins and DRF authenticate, and may be sync for an async view."""
 
         @functools.wraps(dispatch)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             view = args[0] if instance is None else instance
-            for verb in ("get", "head") if self._recipe.must_follow_guards else HANDLERS[:-1]:
+            for verb in ("get", "head"):
                 if handler := getattr(view, verb, None):
                     setattr(view, verb, self._for_one_request(view, handler))
             return dispatch(*args, **kwargs)

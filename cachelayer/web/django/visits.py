@@ -16,6 +16,7 @@ from django.utils.functional import LazyObject, SimpleLazyObject, cached_propert
 from cachelayer.errors import ConfigError
 from cachelayer.web.clients import id_of
 from cachelayer.web.environ import EnvironVisit
+from cachelayer.web.pages import add_headers
 from cachelayer.web.portraits import portrait
 from cachelayer.web.scope import watched_scope
 from cachelayer.web.visit import Headers, Reply
@@ -96,6 +97,10 @@ class DjangoVisit(EnvironVisit):
     async def user_id(self) -> object:
         user = self._attributes.get("user")
         return await self.querying(lambda: id_of(user)) if _is_unloaded(user) else id_of(user)
+
+    def route(self) -> str:
+        match = self._plain_request.resolver_match
+        return (match.view_name if match.url_name else match.route) if match else ""
 
     def is_slow(self, fact: str) -> bool:
         kind, _, name = fact.partition(".")
@@ -190,8 +195,8 @@ class DjangoVisit(EnvironVisit):
         return HttpResponse(body, "text/plain", status)
 
     def mark(self, result: Any, headers: Headers) -> Any:
-        for name, value in headers if hasattr(result, "headers") else ():
-            result.headers.setdefault(name, value)
+        if hasattr(result, "headers"):
+            add_headers(result.headers, headers)
         return result
 
     def status_of(self, error: Exception) -> int | None:

@@ -1,0 +1,72 @@
+"""What one Redis spends on invalidations and heartbeats, by the number of subscribed processes."""
+
+import resource
+import selectors
+import socket
+import threading
+from contextlib import ExitStack
+from uuid import uuid4
+
+from benchmarks.timing import heading, row
+from cachelayer import Cache
+from cachelayer.backend import run
+
+
+def server_microseconds(server, action, times):
+    def busy():
+        used = server.client.info("cpu")
+        return used["used_cpu_sys"] + used["used_cpu_user"]
+
+    before = busy()
+    for number in range(times):
+        action(number)
+    return 1e6 * (busy() - before) / times
+
+
+def subscribe(server, channel, count, stack):
+    """Bare sockets stand for the processes: the server can't tell the difference."""
+    selector, stopping = stack.enter_context(selectors.DefaultSelector()), threading.Event()
+    for _ in range(count):
+        feed = stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+        feed.sendall(f"SUBSCRIBE {channel}\r\n".encode())
+        feed.recv(999)
+        selector.register(feed, selectors.EVENT_READ)
+
+    def drain():
+        while not stopping.is_set():
+            for ready, _ in selector.select(0.05):
+                ready.fileobj.recv(2**16)
+
+    (reader := threading.Thread(target=drain)).start()
+    stack.callback(reader.join)
+    stack.callback(stopping.set)
+
+
+def main(server):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(4096, hard)), hard))
+    heading(
+        "Subscribed processes",
+        "Server's µs for an invalidation",
+        "So at most, a second",
+        "µs for a heartbeat",
+    )
+    for count in (1, 10, 100, 1000):
+        with (
+            Cache(server.url, namespace=(namespace := uuid4().hex), timeout=5) as cache,
+            ExitStack() as stack,
+        ):
+            store = cache._engine.blocking.store
+            subscribe(server, f"{namespace}:#1:db0", count, stack)
+
+            def beat(number, store=store, count=count, position=None):
+                run(store.heartbeat(b"process%d" % (number % count), position, 600))
+
+            cost = server_microseconds(
+                server, lambda n, s=store: run(s.invalidate([b"t:%d" % n], False)), 1000
+            )
+            position = run(store.position())
+            for number in range(count):
+                beat(number, position=position)
+            heartbeat = server_microseconds(server, lambda n, at=position: beat(n, position=at), 3000)
+        row(f"{count:,}", f"{cost:,.0f}", f"{1e6 / cost:,.0f}", f"{heartbeat:.0f}")
