@@ -136,10 +136,10 @@ class BatchFunction(CachedFunction):
 
     def _frozen(self, one: object) -> Hashable:
         name = self._source.name
-        if not isinstance(one, Hashable):
-            raise UncacheableArgument(
-                f"an id for {name} must be fit for a dict's key: not a {type(one).__name__}"
-            )
+        try:
+            hash(one)
+        except TypeError as error:
+            raise UncacheableArgument(f"an id for {name} must be fit for a dict's key: {error}") from None
         return freeze_argument(one, f"an id for {name}", "Use a string, a number or a tuple.")
 
     async def _split_later(self, ids: list[Any], result: Any) -> list[list[Any]]:
