@@ -255,3 +255,31 @@ def test_a_node_that_missed_an_invalidation_outlives_its_witnesses(open_cache, n
         for key in KEYS[:30]:
             first.get_or_load(key, lambda: "new", 60)
     assert set(open_cache(url(nodes)).get_many(KEYS).values()) == {"new"}
+
+
+@pytest.mark.parametrize("is_entered_again", [False, True])
+def test_a_result_built_on_a_node_that_was_skipped_is_not_stored(open_cache, nodes, origin, is_entered_again):
+    def page():
+        row = behind.get(row_key)
+        origin.read()
+        return row
+
+    behind, ahead = (open_cache(url(nodes), local_entries=0) for _ in range(2))
+    ours, theirs = (cache._engine.backend._nodes for cache in (behind, ahead))
+    row_key, page_key = (next(key for key in KEYS if ours.place(f"k:{key}".encode()) == n) for n in (0, 1))
+    behind.set(row_key, "old", 60, tags=["tag"])
+    ahead.get(row_key)
+    with ours.membership._tending:  # No heartbeat tells it of the strike.
+        with theirs.membership._tending:
+            theirs.all[0].failure = "out of reach for this process alone"
+            assert not ahead.invalidate_tags("tag")
+            gate = origin.pause()
+            loading = start(behind.get_or_load, page_key, page, 60)
+            gate.wait()
+            if not is_entered_again:
+                gate.open()
+                assert loading.result(PATIENCE) == "old"
+        eventually(lambda: not nodes_out(ahead))
+        gate.open()
+        assert loading.result(PATIENCE) == "old"
+    assert ahead.get(page_key) is None

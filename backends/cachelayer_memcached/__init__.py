@@ -2,7 +2,7 @@
 
 import os
 
-from cachelayer.backend import Backend, Context, Finding, Store, Subscription
+from cachelayer.backend import EVERYTHING, Backend, Context, Finding, Store, Subscription, run
 from cachelayer.backend.partitioned import PartitionedStore
 from cachelayer.backend.threaded import in_threads
 from cachelayer.backend.tls import TLS_OPTIONS
@@ -10,7 +10,7 @@ from cachelayer.backend.traffic import Traffic
 from cachelayer.errors import ConfigError
 from cachelayer_memcached.health import examine
 from cachelayer_memcached.limits import MemcachedLimits
-from cachelayer_memcached.log import MemcachedLog
+from cachelayer_memcached.log import MemcachedLog, log_a_clear
 from cachelayer_memcached.nodes import Nodes
 
 
@@ -38,6 +38,9 @@ class MemcachedBackend(Backend):
         bus = self.context.bus
         redis = bus.open(blocking=True) if bus else None
         log = redis or MemcachedLog(self._nodes, self.context.max_staleness)
+        self._nodes.membership.void_loads = (
+            (lambda _: run(log.invalidate([EVERYTHING], False))) if redis else log_a_clear
+        )
         traffic = redis.traffic if redis else Traffic(MemcachedLimits(self._nodes))
         store = PartitionedStore(self._nodes, log, self._fences, traffic)
         return store if blocking else in_threads(store)

@@ -6,11 +6,11 @@ takes a move to another as a gap.
 
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from pymemcache.client.base import Client
 
-from cachelayer.backend import Changes, Log, Refused
+from cachelayer.backend import EVERYTHING, Changes, Log, Refused
 from cachelayer_memcached.membership import POSITION_KEY
 from cachelayer_memcached.node import Node, expiry
 from cachelayer_memcached.nodes import Nodes
@@ -28,14 +28,8 @@ class MemcachedLog(Log):
         self._max_staleness = max_staleness
 
     async def invalidate(self, names: Sequence[bytes], confirm: bool) -> int:
-        positions = []
-
-        def append(node: Node) -> None:
-            position = _advance(node, 1)
-            node.call(Client.set, b"log:%d" % position, b" ".join(names), expiry(_ITEM_SECONDS))
-            positions.append(position)
-
-        self._membership.on_each(self._nodes.all, append)
+        positions: list[int] = []
+        self._membership.on_each(self._nodes.all, lambda node: positions.append(_append(node, names)))
         return positions[0]
 
     async def confirmed(self, position: int, waited: float) -> bool:
@@ -83,6 +77,18 @@ class MemcachedLog(Log):
 
     def close(self) -> None:
         """The connections are the nodes'."""
+
+
+def log_a_clear(nodes: Iterable[Node]) -> None:
+    for node in nodes:
+        if not node.failure:
+            _append(node, [EVERYTHING])
+
+
+def _append(node: Node, names: Sequence[bytes]) -> int:
+    position = _advance(node, 1)
+    node.call(Client.set, b"log:%d" % position, b" ".join(names), expiry(_ITEM_SECONDS))
+    return position
 
 
 def _advance(node: Node, step: int) -> int:

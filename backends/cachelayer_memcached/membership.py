@@ -3,6 +3,9 @@
 Each node keeps a record of the nodes that are in step. Whoever invalidates strikes out those that it
 skipped, because they were out of reach or not on its list. Any process that finds a node struck out empties
 it before using it. So neither a node's return nor a change of the list can revive a value.
+
+Until its next heartbeat, a process may still read a node that another has struck out, and build a result on it.
+So the strike comes before the last deletion of tokens, and a fill takes its tokens before it looks at the record.
 """
 
 import threading
@@ -30,6 +33,8 @@ class Membership:
         self._tending, self._skipping = threading.Lock(), threading.Lock()
         self._probed = dict.fromkeys(nodes, 0.0)
         self.checked = False
+        self.void_loads: Callable[[Iterable[Node]], object] = list
+        """Logs a clear on the nodes, or on the bus."""
 
     def live(self) -> list[Node]:
         """Raises if there is none."""
@@ -50,6 +55,15 @@ class Membership:
                     self._skipped.add(node.name)
                     node.failure = node.failure or str(error)
         self.live()
+
+    @property
+    def has_skipped(self) -> bool:
+        return bool(self._skipped)
+
+    def is_up_to_date(self, witness: Node) -> bool:
+        """Whether no node that this process reads has been struck out."""
+        record = _parse(witness.call(Client.get, _RECORD_KEY))
+        return record is None or all(node.name in record for node in self._nodes if not node.failure)
 
     def strike_out_skipped(self) -> set[str]:
         """Call after an invalidation. Returns the names of this list's nodes that missed it."""
@@ -74,6 +88,8 @@ class Membership:
                     if behind or not kept:
                         # Once before anyone can think it in step, and once for what it missed meanwhile.
                         emptied |= _empty(node, behind) and (self.checked or behind)
+                        if behind:  # Once it is entered, nothing else shows that a load may have read it.
+                            self.void_loads(records)
                         self._enter(records, node)
                         _empty(node, behind)
                     elif records[node] is None:

@@ -106,7 +106,16 @@ class Nodes(Partitions):
             for start in range(0, len(some), _DELETES_PER_TRIP):
                 node.call(Client.delete_many, some[start : start + _DELETES_PER_TRIP])
 
-        self.membership.on_each([self.all[partition] for partition in keys], delete_from)
+        nodes = [self.all[partition] for partition in keys]
+        self.membership.on_each(nodes, delete_from)
+        if self.membership.has_skipped:
+            self.membership.strike_out_skipped()
+            self.membership.on_each(nodes, delete_from)
+
+    async def were_sound_to_read(self, witness: int) -> bool:
+        with suppress(Refused):
+            return self.membership.is_up_to_date(self.all[witness])
+        return False
 
     async def settle(self, names: Sequence[bytes]) -> None:
         skipped = self.membership.strike_out_skipped()

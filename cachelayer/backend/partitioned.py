@@ -217,6 +217,8 @@ class PartitionedStore(Store):
 
     async def fill_many(self, writes: Sequence[tuple[Write, bytes]]) -> list[int | Refused | None]:
         tokens = await self._tokens([write for write, _ in writes])
+        places = {self._partitions.place(write.slot.key) for write, _ in writes}
+        doubted = {place for place in places if not await self._partitions.were_sound_to_read(place)}
         invalidated = await self._invalidated([(write.since or 0, write.slot.names) for write, _ in writes])
         answers: list[int | Refused | None] = [None] * len(writes)
         sound, items, unproven, void = [], [], [], []
@@ -228,7 +230,7 @@ class PartitionedStore(Store):
             # If the log overflowed during the load, tokens that last through the next one are proof too.
             if is_void is None and (is_void := self._seen_tokens.pop(slot.key, None) != (slot.names, some)):
                 unproven.append(write)
-            if is_void:
+            if is_void or self._partitions.place(slot.key) in doubted:
                 void.append((slot, owner, 0.0))
                 continue
             place, answers[index] = self._partitions.place(slot.key), write.since
@@ -272,7 +274,11 @@ class PartitionedStore(Store):
             # The log can't tell another's invalidation of the key from ours, so any at all is a doubt.
             if isinstance(tokens, Refused) or (
                 write.since is not None
-                and (first != before + 1 or await log.invalidated_since(first, write.slot.names) is not False)
+                and (
+                    first != before + 1
+                    or not await self._partitions.were_sound_to_read(self._partitions.place(write.slot.key))
+                    or await log.invalidated_since(first, write.slot.names) is not False
+                )
             ):
                 void.add(id(write))  # The key is invalidated all the same.
             elif id(write) not in void and fence not in self._fences and write.payload is not None:

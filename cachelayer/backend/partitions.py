@@ -76,5 +76,9 @@ class Partitions(ABC):
         """The partitions that can have a token for the name."""
         return [self.place(name)] if is_plain_key(name) else range(self.count)
 
+    async def were_sound_to_read(self, witness: int) -> bool:
+        """False if the partition knows that another, which this process reads, has missed an invalidation."""
+        return True
+
     async def settle(self, names: Sequence[bytes]) -> None:  # noqa: B027
         """End an invalidation, for partitions whose `delete` skips nodes. May raise `PartlyDelivered`."""

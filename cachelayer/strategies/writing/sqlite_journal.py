@@ -217,7 +217,7 @@ class SqliteJournal(Journal):
                 self._is_busy = False
 
     def _connect(self) -> sqlite3.Connection:
-        db = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        db = sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         try:
             _when_free(db, "PRAGMA journal_mode = WAL")
             db.execute("PRAGMA synchronous = FULL")
