@@ -22,7 +22,7 @@ from cachelayer.admin.service import Admin
 from cachelayer.backend import run
 from cachelayer.core.reporter import HISTORIES, REPORTS
 from cachelayer.testing import Clock, disabled
-from cachelayer_conformance.races import eventually, start
+from cachelayer_conformance.races import PATIENCE, eventually, start
 from tests.support.deployments import Memcached
 from tests.support.servers import RedisServer, free_port
 
@@ -127,6 +127,20 @@ def test_exit_codes_are_honest(shared_redis, worker, command):
     for arguments in (["stats"], ["clear", "--yes"], ["doctor"], ["inspect", "a"]):
         dead = command(f"redis://:hunter2@127.0.0.1:{free_port()}", *arguments)
         assert (dead.code, "hunter2" in dead.out + dead.err) == (1, False)
+
+
+def test_closing_waits_for_a_report_that_is_under_way(shared_redis, worker, origin, monkeypatch):
+    app, gate = worker(shared_redis.url), origin.pause()
+    reporter, follower = app.cache._engine.reporter, app.cache._engine.follower
+    report = reporter.report
+    monkeypatch.setattr(reporter, "report", lambda engine: origin.read() and report(engine))
+    app.cache.get("starts the follower")
+    reporter.is_asked = True
+    gate.wait()
+    closing = start(app.cache.close)
+    eventually(lambda: follower._stopping)
+    gate.open()
+    assert closing.result(PATIENCE) is None
 
 
 def test_settings_come_from_a_file_or_the_environment(shared_redis, worker, namespace, tmp_path, monkeypatch):

@@ -4,8 +4,9 @@ Each node keeps a record of the nodes that are in step. Whoever invalidates stri
 skipped, because they were out of reach or not on its list. Any process that finds a node struck out empties
 it before using it. So neither a node's return nor a change of the list can revive a value.
 
-Until its next heartbeat, a process may still read a node that another has struck out, and build a result on it.
-So the strike comes before the last deletion of tokens, and a fill takes its tokens before it looks at the record.
+Until its next heartbeat, a process may still read a node that another has struck out, and build a result
+on it. So the strike comes before the last deletion of tokens, and a fill takes its tokens before it looks
+at the record.
 """
 
 import threading

@@ -54,6 +54,7 @@ class Engine:
 
     def _begin_process(self) -> None:
         self.lock = threading.Lock()
+        self._closing = threading.Lock()  # Held while waiting for the follower, which may need `lock`.
         self.flights = Flights()
         self.admission = Admission()
         self.background = Background(self.clock)
@@ -114,7 +115,7 @@ class Engine:
             await runtime.offload(self._release)
 
     def _release(self) -> None:
-        with self.lock:
+        with self._closing:
             if not self.follower.inline:
                 self._stop_follower()
                 self.follower.join()
