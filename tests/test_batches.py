@@ -162,7 +162,7 @@ async def test_a_waiter_takes_over_from_a_cancelled_batch():
     [
         ("abc", {}, UncacheableArgument, "list of ids as 'ids', not one str"),
         ([1, True], {}, UncacheableArgument, "both 1 and True"),
-        ([[1]], {}, UncacheableArgument, "not a list"),
+        ([[1]], {}, UncacheableArgument, "unhashable type: 'list'"),
         ([1], [1], UncacheableValue, "dict by id"),
         (["7"], {7: "row"}, UncacheableValue, "as str, and returned it as int"),
     ],

@@ -36,7 +36,7 @@ def test_the_wheel_holds_the_packages_and_nothing_else(installed):
     packages = {name.split("/")[0] for name in names if ".dist-info" not in name}
     assert packages == {
         "cachelayer",
-        *(f"cachelayer_{name}" for name in ("conformance", "memcached", "memory", "redis")),
+        *(f"cachelayer_{name}" for name in ("conformance", "etcd", "memcached", "memory", "redis")),
     }
     assert all(f"{package}/py.typed" in names for package in packages - {"cachelayer_conformance"})
 

@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from cachelayer_conformance.races import eventually
 from tests.chaos.history import GROUPS, ROWS
@@ -11,6 +11,15 @@ from tests.support.deployments import Cluster, Memcached, Sentinel, cluster
 from tests.support.servers import RedisServer
 
 _FAILOVER_AFTER_MS = 2000  # Longer than any pause: two primaries at once are beyond the promises.
+
+
+@contextmanager
+def _paused(apps):
+    for app in apps:
+        os.kill(app.pid, signal.SIGSTOP)
+    yield
+    for app in apps:
+        os.kill(app.pid, signal.SIGCONT)
 
 
 class World(ExitStack):
@@ -23,9 +32,8 @@ class World(ExitStack):
         self.restart_app(chance.randrange(len(self.apps)))
 
     def pause_app(self, chance):
-        os.kill(pid := chance.choice(self.apps).pid, signal.SIGSTOP)
-        time.sleep(chance.uniform(0.1, 1))
-        os.kill(pid, signal.SIGCONT)
+        with _paused([chance.choice(self.apps)]):
+            time.sleep(chance.uniform(0.1, 1))
 
     def pause_server(self, chance):
         (server := chance.choice(self.primaries())).freeze()
@@ -47,6 +55,7 @@ class OnRedis(World):
         "evict",
         "restart_server",
         "restore_snapshot",
+        "restore_snapshot_unseen",
     )
 
     def __enter__(self):
@@ -67,11 +76,16 @@ class OnRedis(World):
             if chance.random() < share:
                 client.delete(key)
 
-    def restore_snapshot(self, chance):
+    def restore_snapshot(self, chance, paused=()):
         (server := chance.choice(self.primaries())).client.save()
         time.sleep(chance.uniform(0.5, 1))
-        server.kill()
-        server.start()
+        with _paused(paused):
+            server.kill()
+            server.start()
+
+    def restore_snapshot_unseen(self, chance):
+        """What the apps replay after an outage would otherwise cover most of what the server forgot."""
+        self.restore_snapshot(chance, self.apps)
 
 
 class OnSentinel(OnRedis):
