@@ -44,6 +44,32 @@ def test_weights_and_not_the_order_of_hosts_decide_the_spread(open_cache, nodes,
     assert len(open_cache(url(nodes[::-1]) + "?weights=1,1,4").get_many(KEYS)) == len(KEYS)
 
 
+def test_no_node_waits_for_the_reply_of_another(open_cache, nodes, namespace):
+    cache = open_cache(url(nodes), timeout=60, local_entries=0)
+    cache.set_many(dict.fromkeys(KEYS, 1), 60, tags=["tag"])
+    first, _, last = sorted(nodes, key=lambda node: node.address)
+    token = f"{namespace}:#1:t:t:tag"
+    assert last.client.get(token)
+    first.freeze()
+    invalidating = start(cache.invalidate_tags, "tag")
+    eventually(lambda: not last.client.get(token))
+    first.thaw()
+    assert (invalidating.result(PATIENCE), cache.get_many(KEYS)) == (True, {})
+
+
+def test_processes_that_start_together_keep_each_others_entries(open_cache, nodes, origin, monkeypatch):
+    late, early, gate = open_cache(url(nodes)), open_cache(url(nodes), local_entries=0), origin.pause()
+    membership = late._engine.backend._nodes.membership
+    read_records = membership._read_records
+    monkeypatch.setattr(membership, "_read_records", lambda: (read_records(), origin.read())[0])
+    starting = start(late.get, "key")
+    gate.wait()
+    early.set_many(dict.fromkeys(KEYS, 1), 60)
+    gate.open()
+    starting.result(PATIENCE)
+    assert len(early.get_many(KEYS)) == len(KEYS)
+
+
 def test_a_fourth_node_keeps_about_three_quarters(open_cache, four):
     open_cache(url(four[:3])).set_many(dict.fromkeys(KEYS, 1), 60, tags=["tag"])
     assert 0.62 < len(open_cache(url(four)).get_many(KEYS)) / len(KEYS) < 0.88

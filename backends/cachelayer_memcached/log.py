@@ -11,8 +11,9 @@ from collections.abc import Iterable, Sequence
 from pymemcache.client.base import Client
 
 from cachelayer.backend import EVERYTHING, Changes, Log, Refused
-from cachelayer_memcached.membership import POSITION_KEY
-from cachelayer_memcached.node import Node, expiry
+from cachelayer.errors import BackendUnavailable
+from cachelayer_memcached.membership import POSITION_KEY, expect
+from cachelayer_memcached.node import Node, expiry, storing
 from cachelayer_memcached.nodes import Nodes
 
 _LOG_ITEMS = 2000
@@ -28,9 +29,17 @@ class MemcachedLog(Log):
         self._max_staleness = max_staleness
 
     async def invalidate(self, names: Sequence[bytes], confirm: bool) -> int:
-        positions: list[int] = []
-        self._membership.on_each(self._nodes.all, lambda node: positions.append(_append(node, names)))
-        return positions[0]
+        positions = self._membership.change_each(
+            dict.fromkeys(self._nodes.all, ((b"incr", POSITION_KEY, b" 1"),)),
+            lambda node, replies: int(replies[0]) if replies[0].isdigit() else _advance(node, 1),
+        )
+        items = {
+            node: [storing(b"set", *_item(position, names), _ITEM_SECONDS)]
+            for node, position in positions.items()
+        }
+        for node in self._membership.change_each(items, expect(b"STORED")):
+            return positions[node]
+        raise BackendUnavailable("no Memcached node took the invalidation")
 
     async def confirmed(self, position: int, waited: float) -> bool:
         """A register of processes could be evicted, so wait out the trust of every older heartbeat."""
@@ -82,13 +91,11 @@ class MemcachedLog(Log):
 def log_a_clear(nodes: Iterable[Node]) -> None:
     for node in nodes:
         if not node.failure:
-            _append(node, [EVERYTHING])
+            node.call(Client.set, *_item(_advance(node, 1), [EVERYTHING]), expiry(_ITEM_SECONDS))
 
 
-def _append(node: Node, names: Sequence[bytes]) -> int:
-    position = _advance(node, 1)
-    node.call(Client.set, b"log:%d" % position, b" ".join(names), expiry(_ITEM_SECONDS))
-    return position
+def _item(position: int, names: Sequence[bytes]) -> tuple[bytes, bytes]:
+    return b"log:%d" % position, b" ".join(names)
 
 
 def _advance(node: Node, step: int) -> int:

@@ -11,17 +11,22 @@ at the record.
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 from pymemcache.client.base import Client
 
 from cachelayer.backend import EVERYTHING, Refused
 from cachelayer.errors import BackendUnavailable
-from cachelayer_memcached.node import Node, expiry
+from cachelayer_memcached.node import Change, Node, NodeClient, expiry, overlap
+
+R = TypeVar("R")
+T = TypeVar("T")
 
 POSITION_KEY = b"position"
 _RECORD_KEY = b"in-step"
+_NAMESPACE_TOKEN = b"t:" + EVERYTHING
 _RECORD_SECONDS = 400 * 86_400
 _PROBE_EVERY = 1.0
 
@@ -45,17 +50,27 @@ class Membership:
             return live
         raise BackendUnavailable(f"memcached://{self._nodes[0].name}: {self._nodes[0].failure}")
 
-    def on_each(self, nodes: Iterable[Node], work: Callable[[Node], object]) -> None:
-        """Do a step of an invalidation on each node, and note those that miss it."""
+    def change_each(
+        self, changes: Mapping[Node, Sequence[Change]], then: Callable[[Node, list[bytes]], T]
+    ) -> dict[Node, T]:
+        """Do a step of an invalidation on all the nodes at once. `then` gets each one's replies."""
         self.live()
-        for node in nodes:
+        return self._on_each(overlap(NodeClient.send_changes, NodeClient.receive_lines, changes), then)
+
+    def _on_each(self, replies: Mapping[Node, R | Refused], then: Callable[[Node, R], T]) -> dict[Node, T]:
+        """Notes the nodes that miss the step."""
+        results = {}
+        for node, reply in replies.items():
             try:
-                work(node)
+                if isinstance(reply, Refused):
+                    raise reply
+                results[node] = then(node, reply)
             except Refused as error:
                 with self._skipping:
                     self._skipped.add(node.name)
                     node.failure = node.failure or str(error)
         self.live()
+        return results
 
     @property
     def has_skipped(self) -> bool:
@@ -69,13 +84,23 @@ class Membership:
     def strike_out_skipped(self) -> set[str]:
         """Call after an invalidation. Returns the names of this list's nodes that missed it."""
         skipped = self._skipped.copy()
-        self.on_each(self.live(), lambda node: _amend(node, lambda record: record & self._names - skipped))
+        in_step = self._names - skipped
+
+        def strike(node: Node, records: list[bytes | None]) -> None:
+            if not (_parse(records[0]) or set()) <= in_step:
+                _amend(node, lambda record: record & in_step)
+
+        asked = dict.fromkeys(self.live(), (_RECORD_KEY,))
+        self._on_each(overlap(NodeClient.send_get, NodeClient.receive_values, asked), strike)
         return skipped | self._skipped
 
     def tend(self) -> bool:
         """Put returning nodes back in use, emptied if need be. Return whether one had entries to lose."""
         with self._tending:
             records = self._read_records()
+            if not self.checked and len(records) == len(self._nodes) and None in records.values():
+                self._begin_if_unused()
+                records = self._read_records()
             kept = [record for record in records.values() if record is not None]
             emptied = False
             for node in list(records):
@@ -105,6 +130,13 @@ class Membership:
         self.live()
         return emptied
 
+    def _begin_if_unused(self) -> None:
+        """Emptying a new namespace would undo what a process that starts beside this one has just stored."""
+        with suppress(Refused):
+            if not any(node.call(Client.get, _NAMESPACE_TOKEN) for node in self._nodes):
+                for node in self._nodes:
+                    node.call(Client.add, _RECORD_KEY, _spell(self._names), expiry(_RECORD_SECONDS))
+
     def _has_no_witness(self, node: Node, records: dict[Node, set[str] | None]) -> bool:
         """Whether it is new to this process, and all the nodes that could have struck it out are gone."""
         others = (records[node] or set()) & self._names - {node.name}
@@ -133,10 +165,24 @@ class Membership:
             _amend(holder, lambda record: record | {node.name}, start)
 
 
+def expect(*good: bytes) -> Callable[[Node, list[bytes]], None]:
+    """For `change_each`: any other reply is a refusal."""
+
+    def check(node: Node, replies: list[bytes]) -> None:
+        if bad := set(replies).difference(good):
+            raise Refused(f"memcached://{node.name}: {bad.pop()[:60]!r}")
+
+    return check
+
+
 def _empty(node: Node, and_its_log: bool) -> bool:
     if and_its_log:
         node.call(Client.delete, POSITION_KEY, even_if_out=True)
-    return bool(node.call(Client.delete, b"t:" + EVERYTHING, even_if_out=True))
+    return bool(node.call(Client.delete, _NAMESPACE_TOKEN, even_if_out=True))
+
+
+def _spell(record: set[str]) -> bytes:
+    return " ".join(sorted(record)).encode()
 
 
 def _parse(record: bytes | None) -> set[str] | None:
@@ -148,7 +194,7 @@ def _amend(node: Node, change: Callable[[set[str]], set[str]], start: set[str] |
         stored, version = node.call(Client.gets, _RECORD_KEY, even_if_out=True)
         old = _parse(stored)
         new = change((start or set()) if old is None else old)
-        arguments = _RECORD_KEY, " ".join(sorted(new)).encode(), *([version] if version else [])
+        arguments = _RECORD_KEY, _spell(new), *([version] if version else [])
         write = Client.cas if version else Client.add
         if new == (old or set()) or node.call(write, *arguments, expiry(_RECORD_SECONDS), even_if_out=True):
             return

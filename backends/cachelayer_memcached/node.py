@@ -3,10 +3,10 @@
 import math
 import ssl
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from pymemcache.client.base import Client
 from pymemcache.exceptions import MemcacheError, MemcacheUnexpectedCloseError
@@ -15,13 +15,18 @@ from cachelayer.backend import Refused
 from cachelayer.backend.tls import CERTIFICATE_CURE
 from cachelayer.errors import ConfigError
 
+Q = TypeVar("Q")
+A = TypeVar("A")
+
 _MAX_CONNECTIONS = 32
 _CHECK_AFTER_IDLE = 0.01
 _LONGEST_RELATIVE = 30 * 86_400
-_STORES_PER_TRIP = 500
+CHANGES_PER_TRIP = 500  # Unread replies mustn't fill the socket.
 
 Storing = tuple[bytes, bytes, bytes, float, bytes]
 """`set`, `add` or `cas`; the key; the value; its life; and for `cas` the version."""
+Change = tuple[bytes, bytes, bytes]
+"""A command that is answered in one line: its verb, its key, and the rest."""
 
 
 def expiry(ttl: float) -> int:
@@ -30,15 +35,25 @@ def expiry(ttl: float) -> int:
     return seconds if seconds <= _LONGEST_RELATIVE else min(int(time.time()) + seconds, 2**31 - 1)
 
 
+def storing(verb: bytes, key: bytes, value: bytes, ttl: float, version: bytes = b"") -> Change:
+    return verb, key, b" 0 %d %d %b\r\n%b" % (expiry(ttl), len(value), version, value)
+
+
 class NodeClient(Client):  # type: ignore[misc]
     used = 0.0
 
     def fetch(self, keys: Sequence[bytes]) -> list[bytes | None]:
         """A plain multi-get. With `get_many`, checking keys and parsing take as long as the round trip."""
+        self.send_get(keys)
+        return self.receive_values(keys)
+
+    def send_get(self, keys: Sequence[bytes]) -> None:
         if self.sock is None:
             self._connect()
+        self.sock.sendall(b"get %b%b\r\n" % (self.key_prefix, (b" " + self.key_prefix).join(keys)))
+
+    def receive_values(self, keys: Sequence[bytes]) -> list[bytes | None]:
         prefix, values, at = self.key_prefix, {}, 0
-        self.sock.sendall(b"get %b%b\r\n" % (prefix, (b" " + prefix).join(keys)))
         data = self._receive(0)
         while not data.startswith(b"END\r\n", at):
             line_end = data.find(b"\r\n", at)
@@ -54,25 +69,28 @@ class NodeClient(Client):  # type: ignore[misc]
 
     def store(self, commands: Sequence[Storing]) -> list[bool | None]:
         """Pipelined, which pymemcache offers only for `set`. None for an item that there is no room for."""
-        if self.sock is None:
-            self._connect()
-        prefix, stored = self.key_prefix, []
-        for start in range(0, len(commands), _STORES_PER_TRIP):  # Unread replies mustn't fill the socket.
-            some, data = commands[start : start + _STORES_PER_TRIP], b""
-            self.sock.sendall(
-                b"".join(
-                    b"%b %b%b 0 %d %d %b\r\n%b\r\n"
-                    % (verb, prefix, key, expiry(ttl), len(value), version, value)
-                    for verb, key, value, ttl, version in some
-                )
-            )
-            while data.count(b"\r\n") < len(some):
-                data += self._receive(0)
-            for reply in data.splitlines():
+        stored = []
+        for start in range(0, len(commands), CHANGES_PER_TRIP):
+            self.send_changes(some := [storing(*each) for each in commands[start : start + CHANGES_PER_TRIP]])
+            for reply in self.receive_lines(some):
                 if not reply.startswith((b"STORED", b"NOT_", b"EXISTS", b"SERVER_ERROR")):
                     raise ValueError(f"unexpected reply {reply[:60]!r}")
                 stored.append(None if reply.startswith(b"SERVER_ERROR") else reply == b"STORED")
         return stored
+
+    def send_changes(self, changes: Sequence[Change]) -> None:
+        if self.sock is None:
+            self._connect()
+        prefix = self.key_prefix
+        self.sock.sendall(
+            b"".join([b"%b %b%b%b\r\n" % (verb, prefix, key, rest) for verb, key, rest in changes])
+        )
+
+    def receive_lines(self, changes: Sequence[Change]) -> list[bytes]:
+        data = b""
+        while data.count(b"\r\n") < len(changes):
+            data += self._receive(0)
+        return data.splitlines()
 
     def _receive(self, expected: int) -> bytes:
         if data := self.sock.recv(expected + 2**16):
@@ -126,14 +144,27 @@ class Node:
 
     def call(self, command: Callable[..., Any], *args: Any, even_if_out: bool = False) -> Any:
         """Run a method of pymemcache's `Client`, once."""
+        client = self._borrow()
+        try:
+            return self._run(client, command, args, even_if_out)
+        finally:
+            self._give_back(client)
+
+    def _borrow(self) -> NodeClient:
         self._permits.get()
         try:
-            client = self._idle.pop()
+            return self._idle.pop()
         except IndexError:
-            client = self._new_client()
+            return self._new_client()
+
+    def _give_back(self, client: NodeClient) -> None:
+        self._idle.append(client)
+        self._permits.put(None)
+
+    def _run(self, client: NodeClient, command: Callable[..., Any], args: Any, even_if_out: bool) -> Any:
+        if self.failure and not even_if_out:
+            raise Refused(f"memcached://{self.name}: {self.failure}")
         try:
-            if self.failure and not even_if_out:
-                raise Refused(f"memcached://{self.name}: {self.failure}")
             now = time.monotonic()
             if now - client.used > _CHECK_AFTER_IDLE:
                 client.drop_if_closed()
@@ -147,9 +178,6 @@ class Node:
         except BaseException:
             client.close()  # Its reply may be left unread.
             raise
-        finally:
-            self._idle.append(client)
-            self._permits.put(None)
 
     def _translate(self, error: Exception) -> Exception:
         text = str(error)[:200] or "the server closed the connection"
@@ -164,3 +192,31 @@ class Node:
         with suppress(IndexError):
             while True:
                 self._idle.pop().close()
+
+
+def overlap(
+    send: Callable[[NodeClient, Q], None], receive: Callable[[NodeClient, Q], A], questions: Mapping[Node, Q]
+) -> dict[Node, A | Refused]:
+    """Ask all the nodes before reading any reply, so that their round trips take the time of one."""
+    answers, clients = dict[Node, A | Refused](), dict[Node, NodeClient]()
+    try:
+        # In one order, so that no two callers wait for each other's connections.
+        for node in sorted(questions, key=lambda node: node.name):
+            clients[node] = node._borrow()
+            try:
+                node._run(clients[node], send, [questions[node]], False)
+            except Refused as refusal:
+                answers[node] = refusal
+        for node, client in clients.items():
+            if node not in answers:
+                client.used = math.inf  # A check for idleness would take a byte of the reply.
+                try:
+                    answers[node] = node._run(client, receive, [questions[node]], True)
+                except Refused as refusal:
+                    answers[node] = refusal
+        return {node: answers[node] for node in questions}
+    finally:
+        for node, client in clients.items():
+            if node not in answers:  # Its reply is unread.
+                client.close()
+            node._give_back(client)

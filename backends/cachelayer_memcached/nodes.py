@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
 from pymemcache.client.base import Client
 from uhashring import HashRing
@@ -15,14 +14,10 @@ from cachelayer.backend import Context, PartlyDelivered, Refused, is_plain_key
 from cachelayer.backend.partitions import TOKEN_BYTES, Item, Partitions
 from cachelayer.backend.tls import tls_context
 from cachelayer.errors import ConfigError
-from cachelayer_memcached.membership import Membership
-from cachelayer_memcached.node import Node, NodeClient, Storing
-
-Q = TypeVar("Q")
-A = TypeVar("A")
+from cachelayer_memcached.membership import Membership, expect
+from cachelayer_memcached.node import CHANGES_PER_TRIP, A, Node, NodeClient, Q, Storing, overlap
 
 _LAYOUT = 1
-_DELETES_PER_TRIP = 500
 
 
 class Nodes(Partitions):
@@ -68,11 +63,9 @@ class Nodes(Partitions):
         return self._node(partition).call(NodeClient.fetch, keys)  # type: ignore[no-any-return]
 
     async def get_many(self, keys: Mapping[int, Sequence[bytes]]) -> dict[int, list[bytes | None]]:
-        values = {}
-        for partition, some in keys.items():
-            with suppress(Refused):
-                values[partition] = await self.get(partition, some)
-        return values
+        asked = {self._node(partition): some for partition, some in keys.items()}
+        replies = overlap(NodeClient.send_get, NodeClient.receive_values, asked).values()
+        return {place: reply for place, reply in zip(keys, replies, strict=True) if isinstance(reply, list)}
 
     async def tokens(
         self, wanted: Sequence[tuple[int, Sequence[bytes]]], ttl: float
@@ -101,16 +94,18 @@ class Nodes(Partitions):
         return [answers[index] for index in range(len(questions))]
 
     async def delete(self, keys: Mapping[int, Sequence[bytes]]) -> None:
-        def delete_from(node: Node) -> None:
-            some = keys[self._number[node.name]]
-            for start in range(0, len(some), _DELETES_PER_TRIP):
-                node.call(Client.delete_many, some[start : start + _DELETES_PER_TRIP])
-
-        nodes = [self.all[partition] for partition in keys]
-        self.membership.on_each(nodes, delete_from)
+        self._delete(keys)
         if self.membership.has_skipped:
             self.membership.strike_out_skipped()
-            self.membership.on_each(nodes, delete_from)
+            self._delete(keys)
+
+    def _delete(self, keys: Mapping[int, Sequence[bytes]]) -> None:
+        for start in range(0, max(map(len, keys.values()), default=0), CHANGES_PER_TRIP):
+            changes = {
+                self.all[partition]: [(b"delete", key, b"") for key in some[start : start + CHANGES_PER_TRIP]]
+                for partition, some in keys.items()
+            }
+            self.membership.change_each(changes, expect(b"DELETED", b"NOT_FOUND"))
 
     async def were_sound_to_read(self, witness: int) -> bool:
         with suppress(Refused):
