@@ -48,7 +48,7 @@ class AsyncFace:
 
     def __getattr__(self, name):
         method = getattr(self._cache.aio, name, None)
-        if asyncio.iscoroutinefunction(method):
+        if inspect.iscoroutinefunction(method):
             return self._loop.blocking(method)
         return getattr(self._cache, name)
 
