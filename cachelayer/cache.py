@@ -140,13 +140,19 @@ class Cache:
             return entry.take()  # type: ignore[no-any-return]
         return run(by_key.get_or_load(engine, engine.blocking, frozen, loader, ttl, tags))  # type: ignore[no-any-return]
 
-    def set(self, key: object, value: object, ttl: Ttl, tags: Iterable[str] = ()) -> bool:
+    def set(
+        self, key: object, value: object, ttl: Ttl, tags: Iterable[str] = (), *, wait: bool = False
+    ) -> bool:
         """Replace the key's value in every process."""
-        return run(by_key.set_many(self._engine, self._engine.blocking, [(key, value)], ttl, tags))
+        return run(by_key.set_many(self._engine, self._engine.blocking, [(key, value)], ttl, tags, wait))
 
-    def set_many(self, mapping: Mapping[Any, Any], ttl: Ttl, tags: Iterable[str] = ()) -> bool:
+    def set_many(
+        self, mapping: Mapping[Any, Any], ttl: Ttl, tags: Iterable[str] = (), *, wait: bool = False
+    ) -> bool:
         """`set` for each item."""
-        return run(by_key.set_many(self._engine, self._engine.blocking, by_key.items_of(mapping), ttl, tags))
+        return run(
+            by_key.set_many(self._engine, self._engine.blocking, by_key.items_of(mapping), ttl, tags, wait)
+        )
 
     def delete(self, key: object, *, wait: bool = False) -> bool:
         """Invalidate one key."""
@@ -216,11 +222,17 @@ class AsyncCache:
             return entry.take()  # type: ignore[no-any-return]
         return await by_key.get_or_load(engine, engine.asyncio, frozen, loader, ttl, tags)  # type: ignore[no-any-return]
 
-    async def set(self, key: object, value: object, ttl: Ttl, tags: Iterable[str] = ()) -> bool:
-        return await by_key.set_many(self._engine, self._engine.asyncio, [(key, value)], ttl, tags)
+    async def set(
+        self, key: object, value: object, ttl: Ttl, tags: Iterable[str] = (), *, wait: bool = False
+    ) -> bool:
+        return await by_key.set_many(self._engine, self._engine.asyncio, [(key, value)], ttl, tags, wait)
 
-    async def set_many(self, mapping: Mapping[Any, Any], ttl: Ttl, tags: Iterable[str] = ()) -> bool:
-        return await by_key.set_many(self._engine, self._engine.asyncio, by_key.items_of(mapping), ttl, tags)
+    async def set_many(
+        self, mapping: Mapping[Any, Any], ttl: Ttl, tags: Iterable[str] = (), *, wait: bool = False
+    ) -> bool:
+        return await by_key.set_many(
+            self._engine, self._engine.asyncio, by_key.items_of(mapping), ttl, tags, wait
+        )
 
     async def delete(self, key: object, *, wait: bool = False) -> bool:
         return await self.delete_many([key], wait=wait)

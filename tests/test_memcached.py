@@ -309,3 +309,11 @@ def test_a_result_built_on_a_node_that_was_skipped_is_not_stored(open_cache, nod
         gate.open()
         assert loading.result(PATIENCE) == "old"
     assert ahead.get(page_key) is None
+
+
+def test_a_deferred_block_waits_for_what_it_set(open_cache, nodes):
+    cache, other = (open_cache(url(nodes), max_staleness=0.3) for _ in range(2))
+    for version in range(3):
+        with cache.deferred(wait=True):
+            cache.set("key", version, 60)
+        assert other.get("key") == version

@@ -39,7 +39,7 @@ class Membership:
         self._tending, self._skipping = threading.Lock(), threading.Lock()
         self._probed = dict.fromkeys(nodes, 0.0)
         self.checked = False
-        self.void_loads: Callable[[Iterable[Node]], object] = list
+        self.void_loads: Callable[[Iterable[Node]], object] = lambda nodes: None
         """Logs a clear on the nodes, or on the bus."""
 
     def live(self) -> list[Node]:

@@ -173,5 +173,5 @@ def _swap(node: Node, items: list[tuple[Item, bytes | None]]) -> list[bool]:
 def _those_stored(node: Node, writes: list[Storing]) -> list[Storing]:
     replies = node.call(NodeClient.store, writes) if writes else []
     if None in replies:
-        raise Refused(f"memcached://{node.name} is out of memory")
+        raise Refused(f"memcached://{node.name} has no room: the value is above its -I limit, or it is full")
     return [write for write, is_stored in zip(writes, replies, strict=True) if is_stored]

@@ -152,7 +152,7 @@ class MemoryStore(Store):
 
     async def add_to_counter(self, name: bytes, shards: int, amount: int) -> None:
         with self._lock:
-            self._counters[name] = self._counters.get(name, 0) + amount
+            self._counters[name] = (self._counters.get(name, 0) + amount + 2**63) % 2**64 - 2**63
 
     async def counter_value(self, name: bytes) -> int:
         return self._counters.get(name, 0)

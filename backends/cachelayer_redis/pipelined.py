@@ -44,9 +44,8 @@ class PipelinedTransport:
 
     def close(self) -> None:
         for loop, (channel, _) in list(self._channels.items()):
-            channel.closed = True
             with suppress(RuntimeError):  # The loop has closed, and the channel with it.
-                loop.call_soon_threadsafe(channel.fail, ConnectionError("the cache was closed"))
+                loop.call_soon_threadsafe(channel.close)
 
 
 _transports: WeakSet[PipelinedTransport] = WeakSet()
@@ -86,7 +85,7 @@ class _Channel(asyncio.Protocol):
         self._watchdog: asyncio.TimerHandle | None = None
         self._silence = 0.0
         self._backlog = 0
-        self.closed = False
+        self.closed = self._is_closing = False
         self._connecting = loop.create_task(self._connect())
 
     async def _connect(self) -> None:
@@ -155,6 +154,8 @@ class _Channel(asyncio.Protocol):
                     if not future.done():
                         future.set_result(self._replies)
                     self._replies = []
+            if self._is_closing:
+                self.close()
         except Exception as error:  # The stream can't be trusted any more.
             self.fail(error)
 
@@ -182,6 +183,12 @@ class _Channel(asyncio.Protocol):
             self.fail(TimeoutError(f"no reply within {self._server.timeout:g} s"))
         elif self._waiting:
             self._watch()
+
+    def close(self) -> None:
+        """As soon as the commands under way have their replies."""
+        self._is_closing = True
+        if not self._waiting:
+            self.fail(ConnectionError("the cache was closed"))
 
     def connection_lost(self, error: Exception | None) -> None:
         self.fail(error or ConnectionError("the server closed the connection"))

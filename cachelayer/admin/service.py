@@ -13,8 +13,8 @@ from cachelayer.cache import Cache
 from cachelayer.core.aging import AgingCall, Takes
 from cachelayer.core.codec import Unreadable, written_at
 from cachelayer.core.invalidation import invalidate_now
-from cachelayer.core.names import CUT_SHORT, describe, function_name, key_name, tag_names
-from cachelayer.core.reporter import HISTORIES, REPORTS, ROLL_CALL, TOOL_HISTORIES, acting_for
+from cachelayer.core.names import CUT_SHORT, ROLL_CALL, describe, function_name, key_name, tag_names
+from cachelayer.core.reporter import HISTORIES, REPORTS, TOOL_HISTORIES, acting_for
 from cachelayer.errors import BackendUnavailable, ConfigError
 
 _ENTRY = re.compile(r"c(?::(?P<function>[!-~]{1,120})|#[0-9a-f]{32}):[0-9a-f]{32}|k#[0-9a-f]{32}")

@@ -42,7 +42,7 @@ T = TypeVar("T")
 
 _NAMES = re.compile(rb"([!-~]{1,160} ){1,4000}[!-~]{1,160}\n")
 _POLL = 0.02
-_SECOND_CHANCES = 1000
+_SECOND_CHANCES = _MAX_FENCES = 1000
 
 
 class PartitionedStore(Store):
@@ -316,7 +316,7 @@ class PartitionedStore(Store):
 
     async def invalidate(self, names: Sequence[bytes], confirm: bool) -> int:
         self._fences.update(dict.fromkeys(name for name in names if name.startswith(FENCE)))
-        for stale in list(self._fences)[:-_SECOND_CHANCES]:
+        for stale in list(self._fences)[:-_MAX_FENCES]:
             self._fences.pop(stale, None)
         for is_last in (False, True):
             await self._delete_tokens(names)

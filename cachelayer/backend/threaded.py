@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 from cachelayer.backend import Found, Slot, Store, run
 from cachelayer.backend.journal import Journal
 from cachelayer.backend.traffic import Locks, Traffic
+from cachelayer.errors import BackendUnavailable
 
 S = TypeVar("S", Store, Journal, Locks)
 
@@ -49,7 +50,11 @@ class _Threaded:
     ) -> "asyncio.Future[Any]":
         if self._pid != os.getpid():  # The parent's threads didn't come along.
             self._pool, self._pid = ThreadPoolExecutor(_THREADS, "cachelayer"), os.getpid()
-        return asyncio.get_running_loop().run_in_executor(self._pool, lambda: run(operation(*args)))
+        loop = asyncio.get_running_loop()
+        try:
+            return loop.run_in_executor(self._pool, lambda: run(operation(*args)))
+        except RuntimeError as refusal:
+            return loop.create_task(_without_a_pool(refusal, operation, args))
 
     def read(self, slot: Slot) -> Awaitable[Found | None]:
         loop = asyncio.get_running_loop()
@@ -72,7 +77,16 @@ class _Threaded:
         self._store.close()
 
 
+async def _without_a_pool(refusal: RuntimeError, operation: Callable[..., Awaitable[Any]], args: Any) -> Any:
+    """Pools take no work once the main thread has returned, though a loop may go on in another."""
+    if not str(refusal).startswith("cannot schedule"):  # Out of threads. The work is queued, and may yet run.
+        raise BackendUnavailable(f"no worker thread: {refusal}")
+    return await operation(*args)
+
+
 def _answer(reads: _Reads, batch: "asyncio.Future[list[Found | None]]") -> None:
+    if batch.cancelled():  # With its loop, and so with its readers.
+        return
     error = batch.exception()
     for index, (_, future) in enumerate(reads):
         if not future.done():

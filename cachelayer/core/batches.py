@@ -106,8 +106,8 @@ class Batch:
                     for claim, outcome in loaded:
                         self._take(claim.call, outcome)
         except BaseException:
-            for claim in claims if not engine.link.down else ():
-                leases.abandon(claim.owner, claim.call)
+            for claim in claims:
+                leases.abandon(claim.owner, claim.call, not engine.link.down)
             raise
         finally:
             if turn:

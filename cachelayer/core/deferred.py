@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 
 from cachelayer.backend import EVERYTHING
+from cachelayer.core.names import BARRIER
 
 MAX_HELD = 100_000
 
@@ -39,7 +40,7 @@ class Held:
             self._names |= self._written
         elif outer := held_for(cache):
             outer.note_written(self._written)
-        return list(self._names)
+        return list(self._names) or [BARRIER] * bool(self.wait and self._written)
 
 
 def held_for(cache: object) -> Held | None:

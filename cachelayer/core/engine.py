@@ -29,6 +29,7 @@ from cachelayer.errors import BackendUnavailable
 from cachelayer.urls import find_backend
 
 MAX_FUNCTIONS = 10_000
+_TIMEOUTS_FOR_A_BEAT = 4
 
 _random = random.Random()  # The program's own sequence is left alone.
 _engines: weakref.WeakSet["Engine"] = weakref.WeakSet()
@@ -75,6 +76,7 @@ class Engine:
     def _new_follower(self) -> None:
         self.follower = Follower(self.backend, self.link, self.local, self.flights, self.reporter)
         self._stop_follower = weakref.finalize(self, self.follower.stop)
+        self._stop_follower.atexit = False  # The program's own exit handlers may still need it.
 
     def register(self, source: Source, variant: bytes, identity: object) -> tuple[Source, object]:
         """Return the source and the identity of the first function that had this name and variant."""
@@ -97,12 +99,18 @@ class Engine:
         follower = self.follower
         if not follower.start():
             return
-        await runtime.wait(follower.ready, 4 * self.settings.timeout)
+        await runtime.wait(follower.ready, _TIMEOUTS_FOR_A_BEAT * self.settings.timeout)
         if not follower.ready.is_set:  # No socket timeout covers a name look-up that hangs.
             self.link.failed(
                 BackendUnavailable(f"{self.settings.address}: no connection yet"), conclusive=True
             )
             follower.ready.set()
+
+    async def reach(self, runtime: Runtime) -> None:
+        """Raises at once during an outage, whose end only the follower notices."""
+        if not self.follower.ready.is_set:
+            await self.warm_up(runtime)
+        self.link.check_up()
 
     async def close(self, runtime: Runtime) -> None:
         """Deliver what is undelivered, and release the thread and the connections. Later use starts anew."""
@@ -117,8 +125,9 @@ class Engine:
     def _release(self) -> None:
         with self._closing:
             if not self.follower.inline:
-                self._stop_follower()
-                self.follower.join()
+                self._stop_follower.detach()
+                self.follower.stop()
+                self.follower.join(_TIMEOUTS_FOR_A_BEAT * self.settings.timeout)
                 self.local.invalidate([EVERYTHING], UNLOGGED)
                 self.local.position = None
                 self.link.down = None
@@ -160,11 +169,12 @@ def _after_fork() -> None:
 
 
 @atexit.register
-def _post_last_history() -> None:
-    """A script that invalidates and exits would otherwise leave no trace for operators."""
-    for engine in list(_engines):
-        if engine.reporter.has_news and not engine.link.down:
-            engine.follower.stop()
+def _stop_followers() -> None:
+    """Each posts its last history, and signs off, so that no `wait=True` waits for this process."""
+    for engine in (engines := list(_engines)):
+        engine.follower.stop()
+    for engine in engines:
+        if not engine.link.down:
             engine.follower.join(engine.settings.timeout)
 
 

@@ -1,4 +1,4 @@
-"""The one background thread: it follows the invalidation log, and so keeps the local tier trusted.
+"""The follower thread: it follows the invalidation log, and so keeps the local tier trusted.
 
 Messages bring invalidations at once, but may be lost. A heartbeat fetches whatever was missed, and the
 local tier is trusted for `max_staleness` from the moment that a good one was sent. The same round renews
@@ -27,7 +27,8 @@ from cachelayer.core.flights import Flights
 from cachelayer.core.leases import Leases
 from cachelayer.core.link import Link, log
 from cachelayer.core.local import UNLOGGED, UNVOUCHED, LocalTier
-from cachelayer.core.reporter import ROLL_CALL, Reporter
+from cachelayer.core.names import ROLL_CALL
+from cachelayer.core.reporter import Reporter
 from cachelayer.core.runtime import Signal
 from cachelayer.errors import BackendUnavailable, CacheError
 
@@ -69,6 +70,8 @@ class Follower:
 
     def start(self) -> bool:
         """Return whether its thread runs."""
+        if self._thread:
+            return True
         with self._start_lock:
             if not (self._thread or self.inline or self._stopping):
                 thread = threading.Thread(target=self._follow, name="cachelayer", daemon=True)
@@ -86,10 +89,11 @@ class Follower:
         if feed := self._feed:
             feed.interrupt()
 
-    def join(self, timeout: float | None = None) -> None:
+    def join(self, timeout: float) -> None:
+        """It may hang in a name look-up, or wait for what the caller's signal handler has interrupted."""
         with self._start_lock:
             thread = self._thread
-        if thread:
+        if thread and thread is not threading.current_thread():
             thread.join(timeout)
 
     def invalidate_here(self, names: Sequence[bytes], position: int) -> None:
@@ -133,6 +137,8 @@ class Follower:
         self._reporter.answer(self._store, self.leases.process)  # Before the roll call is acknowledged.
         local, applied, sent = self._local, self._local.position, self._local.clock()
         changes = run(self._store.heartbeat(self.leases.process, applied, self._trust))
+        if self._stopping:  # The local tier may be its successor's by now.
+            return False
         self._apply(changes)
         local.trusted_until = sent + self._trust
         if self._link.answered():

@@ -11,6 +11,10 @@ LEASE_SECONDS = 2.5
 _RENEW_AFTER = 0.4
 
 
+def _never() -> bool:
+    return False
+
+
 class Leases:
     def __init__(self, inline_store: Store | None) -> None:
         """A store inside this process dies with it, so its leases need no renewal."""
@@ -25,7 +29,7 @@ class Leases:
     def first_term(self, timeout: float) -> float:
         return timeout if self._inline_store or timeout < LEASE_SECONDS else LEASE_SECONDS
 
-    def keep(self, owner: bytes, slot: Slot, timeout: float, is_stalled: Callable[[], bool]) -> None:
+    def keep(self, owner: bytes, slot: Slot, timeout: float, is_stalled: Callable[[], bool] = _never) -> None:
         """Renew a lease until `forget`, for `timeout` at most, and only while its load can go on."""
         now = time.monotonic()
         self._held[owner] = slot, now + _RENEW_AFTER, now + timeout, is_stalled
@@ -33,13 +37,13 @@ class Leases:
     def forget(self, owner: bytes) -> None:
         self._held.pop(owner, None)
 
-    def abandon(self, owner: bytes, slot: Slot) -> None:
-        """Have a lease released, for a caller that can't wait for the server."""
+    def abandon(self, owner: bytes, slot: Slot, is_reachable: bool = True) -> None:
+        """Have a lease released, for a caller that can't wait for the server. In an outage it runs out."""
+        self.forget(owner)
         if self._inline_store:
-            self.forget(owner)
             run(self._inline_store.renew([(slot, owner, 0)]))
-        else:
-            self._held[owner] = slot, 0, 0, bool
+        elif is_reachable:
+            self._held[owner] = slot, 0, 0, _never
 
     def renew(self, store: Store) -> None:
         now = time.monotonic()

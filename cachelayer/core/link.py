@@ -38,7 +38,8 @@ class Link:
 
     def __init__(self, server: str, timeout: float, undelivered: Iterable[bytes] = ()) -> None:
         self._server, self._timeout = server, timeout
-        self._lock, self._replaying = threading.Lock(), threading.Lock()
+        self._lock = threading.RLock()  # The collector may end an invalidation while this is held.
+        self._replaying = threading.Lock()
         self._numbers = count()
         self._breaker = CircuitBreaker(_FAILURES_TO_GO_DOWN)
         self._breaker._is_logged = False  # The link says more.
@@ -67,8 +68,7 @@ class Link:
 
     async def replay(self, store: Store) -> None:
         while self.undelivered:
-            with self._lock:
-                fences_first = sorted(self.undelivered.items(), key=lambda it: not it[0].startswith(FENCE))
+            fences_first = sorted(self.undelivered.copy().items(), key=lambda it: not it[0].startswith(FENCE))
             batch = fences_first[:BATCH]
             if batch:
                 with suppress(PartlyDelivered):
@@ -83,7 +83,7 @@ class Link:
             number = next(self._numbers)
             self.undelivered.update(dict.fromkeys(names, number))
             if len(self.undelivered) > MAX_UNDELIVERED:
-                fences = [name for name in self.undelivered if name.startswith(FENCE)][-BATCH:]
+                fences = [name for name in self.undelivered.copy() if name.startswith(FENCE)][-BATCH:]
                 self.undelivered = dict.fromkeys([*fences, EVERYTHING], number)
         self.warn("an invalidation was not delivered to %s: it holds in this process, and will be replayed")
 
@@ -95,9 +95,9 @@ class Link:
             self.warn("an operation on %s failed: %s", error)
             return
         if self._breaker.failed(conclusive):
-            if not (self.down or isinstance(error, ConfigError)):
+            was_down, self.down = self.down, type(error)(*error.args)  # No traceback holding callers' frames.
+            if not (was_down or isinstance(error, ConfigError)):  # Last, as a handler may use the cache.
                 log.warning("going on without the shared tier: %s", error)
-            self.down = type(error)(*error.args)  # Without the traceback, which holds callers' frames.
 
     def answered(self) -> bool:
         """Note a good heartbeat, and return whether it ends an outage."""

@@ -9,13 +9,15 @@ from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from cachelayer.backend import EVERYTHING, reaches
 from cachelayer.core.calls import Call, Source
 from cachelayer.core.copying import Copier, frozen_size, snapshot
 from cachelayer.core.eviction import Segments
 from cachelayer.core.loads import current_load, running
+
+T = TypeVar("T")
 
 UNLOGGED = 2**63
 """The position of an invalidation that the server hasn't numbered: later than any entry."""
@@ -63,7 +65,8 @@ class LocalTier:
             entry.source.table.clear()
             entry.source.local_bytes = 0
         self.segments = Segments(*self._limits)
-        self._lock = threading.Lock()
+        self._lock, self._is_busy = threading.RLock(), False
+        self._waiting: deque[tuple[Iterable[bytes], int]] = deque()
         self._by_name: dict[bytes, Entry | set[Entry]] = {}
         self._recent: deque[tuple[bytes, int]] = deque(maxlen=_RECENT_NAMES)
         self.mark = 0
@@ -108,27 +111,45 @@ class LocalTier:
         entry = Entry(
             kept, copier, -until if UNVOUCHED in names else until, source, key, names, position, size
         )
+        return self._exclusively(None, self._add, entry, mark)
+
+    def _exclusively(self, if_busy: T, work: Callable[..., T], *arguments: Any) -> T:
+        """A finaliser or a signal's handler may come here in the midst of its own thread's work. It gets
+        `if_busy`, and its invalidations are applied before that work lets go of the lock."""
         with self._lock:
-            if mark != self.mark and self._invalidated(names, mark, position):
-                return None
-            if older := source.table.get(key):
-                self._remove(older)
-            if size > self._max_entry_bytes:
-                return None
-            if source.local_share < 1:
-                self._keep_to_its_share(source, size)
-            while victim := self.segments.victim(size):
-                self._remove(victim)
-            self.segments.add(entry)
-            source.local_bytes += size
-            by_name = self._by_name
-            for name in names:
-                if name != EVERYTHING and (others := by_name.setdefault(name, entry)) is not entry:
-                    if isinstance(others, set):
-                        others.add(entry)
-                    else:
-                        by_name[name] = {others, entry}
-            source.table[key] = entry
+            if self._is_busy:
+                return if_busy
+            try:
+                self._is_busy = True
+                result = work(*arguments)
+                if self._waiting:
+                    self._apply_waiting()
+                return result
+            finally:
+                self._is_busy = False
+
+    def _add(self, entry: Entry, mark: int) -> Entry | None:
+        source, key, names, size = entry.source, entry.key, entry.names, entry.size
+        if mark != self.mark and self._invalidated(names, mark, entry.position):
+            return None
+        if older := source.table.get(key):
+            self._remove(older)
+        if size > self._max_entry_bytes:
+            return None
+        if source.local_share < 1:
+            self._keep_to_its_share(source, size)
+        while victim := self.segments.victim(size):
+            self._remove(victim)
+        self.segments.add(entry)
+        source.local_bytes += size
+        by_name = self._by_name
+        for name in names:
+            if name != EVERYTHING and (others := by_name.setdefault(name, entry)) is not entry:
+                if isinstance(others, set):
+                    others.add(entry)
+                else:
+                    by_name[name] = {others, entry}
+        source.table[key] = entry
         return entry
 
     def _keep_to_its_share(self, source: Source, incoming_bytes: int) -> None:
@@ -144,17 +165,22 @@ class LocalTier:
                 self._remove(oldest)
 
     def invalidate(self, names: Iterable[bytes], position: int) -> None:
-        with self._lock:
+        self._waiting.append((names, position))
+        self._exclusively(None, self._apply_waiting)
+
+    def _apply_waiting(self) -> None:
+        while self._waiting:
+            names, position = self._waiting.popleft()
             for name in names:
-                self._recent.append((name, position))
-                self.mark += 1
                 for entry in self._covered_by(name):
                     if not reaches(entry.position, position):
                         self._remove(entry)
+                # Only now, or a load could take the new mark and still build on an old entry.
+                self._recent.append((name, position))
+                self.mark += 1
 
     def invalidated_since(self, mark: int, names: Collection[bytes]) -> bool:
-        with self._lock:
-            return self._invalidated(names, mark, 0)
+        return self._exclusively(True, self._invalidated, names, mark, 0)
 
     def _invalidated(self, names: Collection[bytes], mark: int, position: int) -> bool:
         count = self.mark - mark
@@ -166,8 +192,8 @@ class LocalTier:
 
     def expiry(self, source: Source, key: bytes) -> float:
         """When the last copy under a key expires, or 0."""
-        with self._lock:
-            return max((abs(e.until) for e in self._covered_by(key) if e.source is source), default=0)
+        entries: list[Entry] = self._exclusively([], self._covered_by, key)
+        return max((abs(entry.until) for entry in entries if entry.source is source), default=0)
 
     def _covered_by(self, name: bytes) -> list[Entry]:
         if name == EVERYTHING:

@@ -121,7 +121,9 @@ async def _claim_and_load(
     leases, turn = engine.follower.leases, engine.turn(runtime, policy, (flight,))
     claim, outcome = Claim(flight, call, leases.new_owner(), None), None
     try:
-        while not (reachable and (outcome := await _claim(engine, runtime, claim, call, policy, turn))):
+        while True:
+            if reachable and (outcome := await _claim(engine, runtime, claim, call, policy, turn)):
+                break
             call.source.missed_last = True
             if not (turn or policy.breaker) or await may_load(engine, runtime, [claim], policy, turn):
                 (outcome,) = await load(engine, runtime, [claim], policy, loader, turn)
@@ -131,8 +133,7 @@ async def _claim_and_load(
             raise Declined from refusal
         outcome = Outcome(None, call.names, next_ticket(), error=refusal)
     except BaseException:
-        if reachable and not engine.link.down:
-            leases.abandon(claim.owner, claim.call)
+        leases.abandon(claim.owner, claim.call, reachable and not engine.link.down)
         raise
     finally:
         if turn:
@@ -165,9 +166,9 @@ async def may_load(
 async def _claim(
     engine: Engine, runtime: Runtime, claim: Claim, call: Call, policy: Policy, turn: Turn | None
 ) -> Outcome | None:
-    """Wait for the value, or for the lease, which goes into `claim`. The server may give neither."""
+    """Wait for the value. None means load it: with the lease, now in `claim`, or without a server."""
     link, flight, timeout = engine.link, claim.flight, policy.load_timeout
-    look, waited, give_up = True, False, flight.deadline
+    wants_value, waited, give_up = True, False, flight.deadline
     claim.call, claim.lease, term = call, None, engine.follower.leases.first_term(timeout)
     if not engine.follower.ready.is_set:
         await engine.warm_up(runtime)
@@ -177,22 +178,22 @@ async def _claim(
         try:
             if link.down or link.undelivered:
                 await link.clear_the_way(runtime)
-            answer = await runtime.store.claim(claim.call, claim.owner, term, timeout, look)
+            answer = await runtime.store.claim(claim.call, claim.owner, term, timeout, wants_value)
         except BackendUnavailable as error:
             link.failed(error)
             return None
         if isinstance(answer, Granted):
             flight.claimed, claim.lease = ticket, answer
-            if look or not call.ages:
+            if wants_value or not call.ages:
                 return None
-            look = True  # Another process may have ended its refresh between the look and the lease.
+            wants_value = True  # Another process may have ended its refresh between the look and the lease.
             continue
         if isinstance(answer, Busy):
             if not policy.waits:
                 raise Declined
             if turn:
                 turn.end()
-            look, waited, claim.lease = True, True, None
+            wants_value, waited, claim.lease = True, True, None
             flight.deadline = min(give_up, began + answer.timeout_left)
             poll = _POLL_WITH_MESSAGES if engine.follower.hears_messages else _POLL_WITHOUT
             await runtime.wait(retry, min(answer.ask_again_in, poll, flight.deadline - began))
@@ -204,9 +205,9 @@ async def _claim(
         except Unreadable as why:
             if claim.lease:
                 return None
-            look = False
+            wants_value = False
             if isinstance(why, OtherRelease) and claim.call is call:
-                claim.call, look = beside(call, why), True
+                claim.call, wants_value = beside(call, why), True
         else:
             if claim.lease:
                 await release(engine, runtime, [claim])

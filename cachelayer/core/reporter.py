@@ -19,14 +19,13 @@ from math import inf
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from cachelayer.backend import Log, Refused, run
-from cachelayer.core.names import describe
+from cachelayer.core.names import BARRIER, ROLL_CALL, describe
 from cachelayer.core.stats import Stats, collect
 from cachelayer.errors import CacheError
 
 if TYPE_CHECKING:
     from cachelayer.core.engine import Engine
 
-ROLL_CALL = b"r:"
 REPORTS, HISTORIES, TOOL_HISTORIES = b"reports1", b"histories1", b"tools1"
 MAX_REPORTED_FUNCTIONS = 500
 _REPORT_SECONDS, _MAX_REPORTS = 30, 5000
@@ -57,7 +56,8 @@ class Reporter:
     def __init__(self, engine: "Engine") -> None:
         self._engine = weakref.ref(engine)  # The follower holds this.
         self._started = time.time()
-        self._events: tuple[deque[Any], ...] = deque(maxlen=_EVENTS), deque(maxlen=_EVENTS)
+        self._events: deque[Any] = deque(maxlen=_EVENTS)
+        self._entry_events: deque[Any] = deque(maxlen=_EVENTS)
         """Single entries are invalidated so often that they would push out the rest."""
         self._history_posted = -inf
         self._asking_parts: threading.Thread | None = None
@@ -74,14 +74,11 @@ class Reporter:
         return self.role == "tool"
 
     def note_invalidation(self, names: Sequence[bytes]) -> None:
-        if names[0] != ROLL_CALL:
-            event = (
-                time.time(),
-                acting_for.get(),
-                names[:_NAMES_PER_EVENT],
-                len(names) - (names[-1] == ROLL_CALL),
-            )
-            self._events[names[0][:1] in b"kc" and not event[1]].append(event)
+        if names := [name for name in names if name not in (ROLL_CALL, BARRIER)]:
+            operator = acting_for.get()
+            is_of_entries = names[0].startswith((b"k", b"c")) and not operator
+            event = time.time(), operator, names[:_NAMES_PER_EVENT], len(names)
+            (self._entry_events if is_of_entries else self._events).append(event)
             self.has_news = True
 
     def answer(self, log: Log, process: bytes) -> None:
@@ -98,27 +95,24 @@ class Reporter:
         has_news = self.has_news and (is_urgent or waited > _NEWS_EVERY)
         if has_news or (waited > _SIGN_OF_USE_EVERY and not self.is_tool):
             self.has_news, self._history_posted = False, time.monotonic()
-            with suppress(Refused):
-                history = json.dumps(self.history(process)).encode()
-                run(
-                    log.post(
-                        TOOL_HISTORIES if self.is_tool else HISTORIES,
-                        process,
-                        history,
-                        _HISTORY_SECONDS,
-                        _MAX_HISTORIES,
-                    )
-                )
+            board = TOOL_HISTORIES if self.is_tool else HISTORIES
+            history = json.dumps(self.history(process)).encode()
+            try:
+                run(log.post(board, process, history, _HISTORY_SECONDS, _MAX_HISTORIES))
+            except CacheError as error:
+                self.has_news = True
+                if not isinstance(error, Refused):
+                    raise
 
     def history(self, process: bytes) -> dict[str, Any]:
         events = [
             {
                 "at": at,
                 "by": f"{operator}, from {_whoami()}" if operator else _whoami(),
-                "targets": [describe(name) for name in names if name != ROLL_CALL],
+                "targets": [describe(name) for name in names],
                 "count": count,
             }
-            for kept in self._events
+            for kept in (self._events, self._entry_events)
             for at, operator, names, count in kept.copy()
         ]
         return {"id": process.decode(), "is_tool": self.is_tool, "events": events}

@@ -8,9 +8,9 @@ from cachelayer.core import loads
 from cachelayer.core.calls import Call, Policy, Ttl, read_ttl
 from cachelayer.core.engine import Engine
 from cachelayer.core.flights import Outcome
-from cachelayer.core.invalidation import invalidate, overwrite
+from cachelayer.core.invalidation import invalidate, invalidate_now, overwrite
 from cachelayer.core.keys import PLAIN, freeze_argument
-from cachelayer.core.names import check_entry_tags, key_name, tag_name
+from cachelayer.core.names import BARRIER, check_entry_tags, key_name, tag_name
 from cachelayer.core.reading import look_up, look_up_many, read
 from cachelayer.core.runtime import Runtime
 from cachelayer.errors import ConfigError, UncacheableArgument
@@ -84,7 +84,12 @@ async def get_or_load(
 
 
 async def set_many(
-    engine: Engine, runtime: Runtime, items: Iterable[tuple[Any, Any]], ttl: Ttl, tags: Iterable[str]
+    engine: Engine,
+    runtime: Runtime,
+    items: Iterable[tuple[Any, Any]],
+    ttl: Ttl,
+    tags: Iterable[str],
+    wait: bool,
 ) -> bool:
     """Everything is encoded first, so a bad value changes nothing."""
     policy, names, writes = Policy(read_ttl(ttl)), _tag_names(tags), []
@@ -95,7 +100,8 @@ async def set_many(
         life = engine.jittered(policy.seconds(value))
         write = Write(call, payload if fits else None, life, None)
         writes.append((call, Outcome(value, call.names, 0, payload, ttl=life), write))
-    return await overwrite(engine, runtime, writes)
+    is_delivered = await overwrite(engine, runtime, writes)
+    return await invalidate_now(engine, runtime, [BARRIER], True) if wait else is_delivered
 
 
 def items_of(mapping: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:

@@ -74,10 +74,8 @@ class _Flows:
 
     async def _ask(self, runtime: Runtime, operation: Callable[[Store], Awaitable[T]]) -> T:
         engine = self._engine
-        if not engine.follower.ready.is_set:
-            await engine.warm_up(runtime)
         try:
-            engine.link.check_up()
+            await engine.reach(runtime)
             return await operation(runtime.store)
         except BackendUnavailable as error:
             engine.link.failed(error)

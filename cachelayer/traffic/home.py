@@ -17,7 +17,6 @@ from cachelayer.config import reject_unknown
 from cachelayer.core.engine import Engine
 from cachelayer.core.keys import digest
 from cachelayer.core.reporter import Figures
-from cachelayer.core.runtime import Runtime
 from cachelayer.errors import ConfigError, UncacheableArgument
 
 OnOutage = Literal["local", "open", "closed"]
@@ -92,13 +91,6 @@ def spelled(subject: object) -> str:
         )
     text = str.__str__(subject) if isinstance(subject, str) else str(subject)
     return text if is_readable(text) else "#" + digest(text).decode()
-
-
-async def reach(engine: Engine, runtime: Runtime) -> None:
-    """Raises at once during an outage, whose end only the follower notices."""
-    if not engine.follower.ready.is_set:
-        await engine.warm_up(runtime)
-    engine.link.check_up()
 
 
 def _after_fork() -> None:

@@ -16,7 +16,6 @@ from cachelayer.traffic.home import (
     OnOutage,
     home_of,
     is_readable,
-    reach,
     read_name,
     read_on_outage,
     spelled,
@@ -169,7 +168,7 @@ class RateLimiter:
             return _UNLIMITED
         try:
             if engine.link.down or not engine.follower.ready.is_set:
-                await reach(engine, runtime)
+                await engine.reach(runtime)
             sent, home = engine.clock(), self._place if len(self.subjects) > 1 else checks[0][1]
             verdict = await limits.hit(home, checks, cost)
             if verdict[1] and not engine.follower.inline:

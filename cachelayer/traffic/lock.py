@@ -24,6 +24,7 @@ from cachelayer.units import Duration, to_seconds
 _SHORTEST_TTL = 0.1
 _RENEWALS_PER_TTL = 3
 _RETRY_EVERY, _LONGEST_RETRYING = 0.2, 10.0
+_MAX_RETRYING = 32
 _OWN: Duration = "the lock's own"
 
 
@@ -143,7 +144,11 @@ class Held:
         run(self._release(self._server.blocking, False))
 
     def _start_keeping(self) -> None:
-        threading.Thread(target=self._keep, name="cachelayer-lock", daemon=True).start()
+        try:
+            threading.Thread(target=self._keep, name="cachelayer-lock", daemon=True).start()
+        except RuntimeError:  # Out of threads, so nothing renews it.
+            self._is_lost = True
+            self._ended.set()
 
     def _abandon(self) -> None:
         """Have it released, for a caller that can't wait for the server."""
@@ -159,12 +164,20 @@ class Held:
             is_over = run(self._end(blocking))
         finally:
             self._ended.set()
+        if not is_over:
+            self._retry_release()
+
+    def _retry_release(self) -> None:
+        """Or it would block the others until its time. An outage mustn't pile up threads, though."""
+        threading.current_thread().name = name = "cachelayer-unlock"
+        if sum(thread.name == name for thread in threading.enumerate()) > _MAX_RETRYING:
+            return
         give_up = time.monotonic() + min(self._ttl, _LONGEST_RETRYING)
-        while not is_over and time.monotonic() < give_up:  # Or it would block the others until its time.
+        while time.monotonic() < give_up:
             time.sleep(_RETRY_EVERY)
             with suppress(CacheError):
-                run(self._server.extend(blocking, self._key, self._owner, 0))
-                is_over = True
+                run(self._server.extend(self._server.blocking, self._key, self._owner, 0))
+                return
 
     def _renew(self) -> bool:
         """False if the server didn't answer."""

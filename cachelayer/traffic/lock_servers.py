@@ -1,5 +1,6 @@
 """Where a lock is kept, and how its waiters hear that it is free."""
 
+import os
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -15,7 +16,7 @@ from cachelayer.backend.traffic import Locks, Taken
 from cachelayer.config import reject_unknown
 from cachelayer.core.runtime import AsyncioRuntime, BlockingRuntime, Runtime, Signal
 from cachelayer.errors import BackendUnavailable, ConfigError
-from cachelayer.traffic.home import home_of, reach
+from cachelayer.traffic.home import home_of
 from cachelayer.urls import parse_url
 
 _POLL_WITH_MESSAGES, _POLL_WITHOUT = 1.0, 0.05
@@ -74,7 +75,7 @@ class _BesideTheCache(LockServer):
     async def acquire(self, runtime: Runtime, name: bytes, owner: bytes, ttl: int) -> int | Taken:
         assert runtime.store.traffic.locks
         try:
-            await reach(self._engine, runtime)
+            await self._engine.reach(runtime)
             return await runtime.store.traffic.locks.acquire(name, owner, ttl)
         except BackendUnavailable as error:
             self._engine.link.failed(error)
@@ -107,7 +108,7 @@ class _OnItsOwn(LockServer):
         self._runtimes = BlockingRuntime(no_store), AsyncioRuntime(no_store)
         self.clock, self.counts = time.monotonic, Counter()
         self.shortest_ttl = locks.shortest_ttl
-        self._watches: dict[bytes, Signal] = {}
+        self._watches: dict[tuple[int, bytes], Signal] = {}
 
     @property
     def blocking(self) -> Runtime:
@@ -130,16 +131,17 @@ class _OnItsOwn(LockServer):
 
     async def wait(self, runtime: Runtime, name: bytes, released: Signal, seconds: float) -> None:
         """One thread watches for all who wait for a name."""
+        watched = os.getpid(), name  # A parent's threads don't come along in a fork.
 
         def watch() -> None:
             try:
                 is_free = self._locks.watch(name, _POLL_WITH_MESSAGES)
             finally:
-                del self._watches[name]
+                del self._watches[watched]
             if is_free:
                 released.set()
 
-        if (shared := self._watches.setdefault(name, released)) is released:
+        if (shared := self._watches.setdefault(watched, released)) is released:
             threading.Thread(target=watch, name="cachelayer-lock", daemon=True).start()
         await runtime.wait(shared, seconds)
 

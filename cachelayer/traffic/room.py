@@ -10,7 +10,7 @@ from cachelayer.cache import Cache
 from cachelayer.core.engine import Engine
 from cachelayer.core.runtime import Runtime
 from cachelayer.errors import BackendUnavailable, ConfigError
-from cachelayer.traffic.home import FORMAT, OnOutage, home_of, reach, read_name, read_on_outage, spelled
+from cachelayer.traffic.home import FORMAT, OnOutage, home_of, read_name, read_on_outage, spelled
 from cachelayer.traffic.rules import read_rate
 from cachelayer.units import Duration, to_count, to_positive, to_seconds
 
@@ -87,7 +87,7 @@ class WaitingRoom:
         asked = self._terms, spelled(visitor), hold and max(1, round(hold * SECOND))
         assert rooms
         try:
-            await reach(engine, runtime)
+            await engine.reach(runtime)
             return await rooms.visit(*asked)  # type: ignore[arg-type]
         except BackendUnavailable as error:
             engine.link.failed(error)

@@ -1,6 +1,8 @@
 """Invalidation when an SQLAlchemy session's transaction ends."""
 
-from contextlib import AbstractContextManager
+import sys
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any
 
 from sqlalchemy import event
@@ -31,8 +33,16 @@ def on_commit(cache: Cache, session: Any, *, wait: bool = False) -> AbstractCont
         raise ConfigError(f"on_commit takes a Session or an AsyncSession, not {type(session).__name__}")
 
     def send_all(_: Session, transaction: Any) -> None:
-        for send in blocking.info.pop(_PENDING, ()) if transaction.parent is None else ():
-            send()
+        with ExitStack() as sending:  # One that isn't confirmed doesn't stop the rest.
+            for send in blocking.info.pop(_PENDING, ()) if transaction.parent is None else ():
+                sending.callback(send)
+
+    def send_now(send: Postponed) -> None:
+        # Only an `AsyncSession` brings greenlet, without which `in_greenlet` raises.
+        if sys.modules.get("greenlet") and in_greenlet():
+            await_only(send(engine.asyncio))
+        else:
+            run(send(engine.blocking))
 
     def schedule(send: Postponed) -> None:
         if not blocking.in_transaction():
@@ -41,8 +51,6 @@ def on_commit(cache: Cache, session: Any, *, wait: bool = False) -> AbstractCont
         if not blocking.info.get(_PENDING + ".listening"):
             blocking.info[_PENDING + ".listening"] = True
             event.listen(blocking, "after_transaction_end", send_all)
-        blocking.info.setdefault(_PENDING, []).append(
-            lambda: await_only(send(engine.asyncio)) if in_greenlet() else run(send(engine.blocking))
-        )
+        blocking.info.setdefault(_PENDING, []).append(partial(send_now, send))
 
     return postponing(engine, wait, schedule)

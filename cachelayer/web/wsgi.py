@@ -49,7 +49,8 @@ class _Body:
 
     def close(self) -> None:
         try:
-            getattr(self._chunks, "close", bool)()
+            if hasattr(self._chunks, "close"):
+                self._chunks.close()
         finally:
             self.__del__()
 

@@ -26,6 +26,13 @@ def test_with_wait_no_process_serves_the_old_value(connect, url):
         cache.invalidate_tags("tag", wait=True)
 
 
+def test_a_set_can_be_waited_for(connect, url):
+    cache, other = (connect(url, max_staleness=0.1) for _ in range(2))
+    for version in range(2):
+        cache.set("key", version, 60, wait=True)
+        assert other.get("key") == version
+
+
 def test_a_local_copy_expires_with_the_shared_entry(connect, url, clock):
     """A server has its own clock, so there the entry's age is whatever really passed."""
     writer, reader = connect(url, clock=clock), connect(url, clock=clock, max_staleness=3600)

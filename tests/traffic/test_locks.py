@@ -3,6 +3,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import threading
 from contextlib import closing
 
 import pytest
@@ -221,3 +222,31 @@ def test_a_release_that_fails_is_tried_again(open_cache, server, proxy):
     proxy.drops_everything = False
     with Lock(open_cache(server.url), "job", timeout=PATIENCE) as held:
         assert held.token
+
+
+def test_an_outage_piles_up_no_threads(open_cache):
+    lock, before = (
+        Lock(open_cache(f"redis://127.0.0.1:{free_port()}"), "job", ttl=6),
+        threading.active_count(),
+    )
+    for _ in range(200):
+        with pytest.raises(BackendUnavailable):
+            lock.acquire()
+    eventually(lambda: threading.active_count() < before + 40, within=3)
+
+
+def test_a_lock_that_gets_no_thread_is_lost_and_no_other(open_cache, monkeypatch):
+    cache, start_thread = open_cache("memory://locks"), threading.Thread.start
+    first = Lock(cache, "first", ttl=0.3).acquire()
+
+    def refuse_once(thread):
+        monkeypatch.setattr(threading.Thread, "start", start_thread)
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse_once)
+    eventually(lambda: first.lost)
+    with pytest.raises(LockLost):
+        first.release()
+    with Lock(cache, "second", ttl=1) as second:
+        taken_until = second._until
+        eventually(lambda: second._until > taken_until)

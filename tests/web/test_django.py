@@ -10,8 +10,9 @@ from django.utils.decorators import method_decorator
 from django.views import View
 from django.views.decorators.clickjacking import xframe_options_exempt
 
-from cachelayer import ConfigError, UncacheableArgument
+from cachelayer import BackendUnavailable, ConfigError, UncacheableArgument
 from cachelayer.web.django import cached_view, on_commit
+from tests.support.servers import free_port
 from tests.web.sites import Django
 from tests.web.test_privacy import cookies_of
 
@@ -263,3 +264,12 @@ async def test_on_commit_outside_a_transaction_works_in_async_code(cache):
     with on_commit(cache):
         await cache.aio.delete("key")
     assert cache.get("key") is None
+
+
+def test_one_unconfirmed_invalidation_does_not_lose_the_others(open_cache):
+    cache = open_cache(f"redis://127.0.0.1:{free_port()}")
+    with pytest.raises(BackendUnavailable), transaction.atomic():
+        for key in "ab":
+            with on_commit(cache, wait=True):
+                cache.delete(key)
+    assert set(cache._engine.link.undelivered) == {b"k:a", b"k:b"}

@@ -1,9 +1,13 @@
+import sys
+
 import pytest
 from sqlalchemy import create_engine, text
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
+from cachelayer import BackendUnavailable
 from cachelayer.web.sqlalchemy import on_commit
+from tests.support.servers import free_port
 
 
 @pytest.mark.parametrize("ending", ["commit", "rollback"])
@@ -30,3 +34,17 @@ async def test_an_async_session(open_cache, shared_redis):
         await session.commit()
         assert await cache.aio.get("key") is None
     await engine.dispose()
+
+
+def test_one_unconfirmed_invalidation_does_not_lose_the_others(open_cache, cleanup, monkeypatch):
+    monkeypatch.setitem(sys.modules, "greenlet", None)  # A plain `Session` doesn't need it.
+    cleanup.callback((engine := create_engine("sqlite://")).dispose)
+    cache = open_cache(f"redis://127.0.0.1:{free_port()}")
+    with Session(engine) as session:
+        session.begin()
+        for key in "ab":
+            with on_commit(cache, session, wait=True):
+                cache.delete(key)
+        with pytest.raises(BackendUnavailable):
+            session.commit()
+    assert set(cache._engine.link.undelivered) == {b"k:a", b"k:b"}

@@ -89,7 +89,9 @@ class Queue(Rows):
 
     def _journal(self, runtime: Runtime) -> Journal:
         if self._pid != os.getpid():
-            self._begin_process()
+            with self.engine.lock:  # Several of a child's threads may get here.
+                if self._pid != os.getpid():
+                    self._begin_process()
         return self._journals.asyncio if runtime.loop() else self._journals.blocking
 
     def _running_flusher(self, runtime: Runtime) -> Flusher:

@@ -33,6 +33,12 @@ CREATE TABLE IF NOT EXISTS cachelayer1_counts (journal BLOB PRIMARY KEY, entries
 """
 
 
+class _Connection(sqlite3.Connection):
+    """Closed without a warning when collected: each write was committed."""
+
+    __del__ = sqlite3.Connection.close
+
+
 class SqliteJournal(Journal):
     def __init__(self, path: str, name: bytes) -> None:
         self._path, self._name = path, name
@@ -217,7 +223,13 @@ class SqliteJournal(Journal):
                 self._is_busy = False
 
     def _connect(self) -> sqlite3.Connection:
-        db = sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        db = sqlite3.connect(
+            self._path,
+            timeout=_BUSY_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
+            factory=_Connection,
+        )
         try:
             _when_free(db, "PRAGMA journal_mode = WAL")
             db.execute("PRAGMA synchronous = FULL")

@@ -131,7 +131,7 @@ class _Through(Rows):
             await runtime.sleep(pause)
             pause = min(2 * pause, _LONGEST_POLL)
         if answer:
-            leases.keep(owner, _write_slot(call), timeout, bool)
+            leases.keep(owner, _write_slot(call), timeout)
         return isinstance(answer, Granted)
 
     async def _ask_for_lease(self, runtime: Runtime, call: Call, owner: bytes, term: float) -> object:

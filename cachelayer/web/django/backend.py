@@ -2,7 +2,6 @@
 
 import os
 import re
-import threading
 from collections.abc import Hashable, Iterable
 from hashlib import blake2b
 from typing import Any
@@ -20,7 +19,6 @@ from cachelayer.units import MAX_SECONDS
 from cachelayer.urls import parse_url
 
 _caches: dict[Hashable, Cache] = {}
-_lock = threading.Lock()
 
 
 def _shared_cache(location: Any, options: dict[str, Any], prefix: str) -> Cache:
@@ -39,10 +37,8 @@ def _shared_cache(location: Any, options: dict[str, Any], prefix: str) -> Cache:
     own = {name: value for name, value in options.items() if name not in ("MAX_ENTRIES", "CULL_FREQUENCY")}
     in_url = parse_url(url).options if url else {}
     chosen = {name: value for name, value in defaults.items() if name not in in_url} | read_config(own)
-    with _lock:
-        if (key := repr((url, sorted(chosen.items())))) not in _caches:
-            _caches[key] = Cache(**{"url": url, **chosen})
-        return _caches[key]
+    key = repr((url, sorted(chosen.items())))
+    return _caches.get(key) or _caches.setdefault(key, Cache(**{"url": url, **chosen}))
 
 
 class DjangoCache(BaseCache):

@@ -7,6 +7,7 @@ from django.db import transaction
 from cachelayer.backend import run
 from cachelayer.cache import Cache
 from cachelayer.core.invalidation import Postponed, postponing
+from cachelayer.errors import BackendUnavailable
 
 
 def on_commit(cache: Cache, *, using: str | None = None, wait: bool = False) -> AbstractContextManager[None]:
@@ -18,8 +19,21 @@ def on_commit(cache: Cache, *, using: str | None = None, wait: bool = False) -> 
         if not connection.in_atomic_block:
             run(send(engine.blocking))
             return
-        connection.on_commit(lambda: run(send(engine.blocking)))
-        # First, since a hook that raises cancels those after it, and others may read the cache.
+        failures: list[BackendUnavailable] = []
+
+        def send_now() -> None:
+            try:
+                run(send(engine.blocking))
+            except BackendUnavailable as error:
+                failures.append(error)
+
+        def raise_failure() -> None:
+            if failures:
+                raise failures.pop()
+
+        # A hook that raises cancels those after it, and others may read the cache. So all sends come first.
+        connection.on_commit(send_now)
         connection.run_on_commit.insert(0, connection.run_on_commit.pop())
+        connection.on_commit(raise_failure)
 
     return postponing(engine, wait, schedule)
