@@ -9,7 +9,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from hashlib import sha256
 from typing import IO
 from weakref import WeakSet
@@ -36,7 +36,9 @@ CREATE TABLE IF NOT EXISTS cachelayer1_counts (journal BLOB PRIMARY KEY, entries
 class _Connection(sqlite3.Connection):
     """Closed without a warning when collected: each write was committed."""
 
-    __del__ = sqlite3.Connection.close
+    def __del__(self) -> None:
+        with suppress(sqlite3.ProgrammingError):  # It never opened.
+            self.close()
 
 
 class SqliteJournal(Journal):
