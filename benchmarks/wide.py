@@ -159,7 +159,13 @@ def show(title, columns):
     heading(title, *columns)
     for name in next(iter(columns.values()))[0]:
         cells = ([each[name] for each in pair] for pair in columns.values())
-        row(name, *(" / ".join(f"{figure:,.0f}" for figure in cell) if cell[0] else "" for cell in cells))
+        row(
+            name,
+            *(
+                " / ".join(f"{figure:,.{int(figure < 10)}f}" for figure in cell) if cell[0] else ""
+                for cell in cells
+            ),
+        )
 
 
 def main(server):
@@ -183,8 +189,11 @@ def main(server):
             },
         )
         delayed = {}
-        for name, port in (("Redis", server.port), ("Memcached", memcached.nodes[0].port)):
-            with running(delaying, near := free_port(), port):
-                url = f"{name.lower()}://127.0.0.1:{near}"
+        for name, servers in (("Redis", [server]), ("Memcached", memcached.nodes)):
+            with ExitStack() as relays:
+                ports = {free_port(): each.port for each in servers}
+                for pair in ports.items():
+                    relays.enter_context(running(delaying, *pair))
+                url = f"{name.lower()}://" + ",".join(f"127.0.0.1:{port}" for port in ports)
                 delayed[name] = column(url), column(url, is_async=True)
         show("µs with 1 ms of delay, sync / async", delayed)
