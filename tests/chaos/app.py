@@ -88,6 +88,7 @@ class App:
         key, scope, wait = chance.randrange(ROWS), chance.choice(_SCOPES), chance.random() < 0.05
         bump = "UPDATE row SET version = version + 1 WHERE key = ? RETURNING version"
         ((version,),), kind, began = query(self._directory, bump, key), Kind.UNDELIVERED, time.monotonic()
+        self._record(Kind.BEGUN, scope, key, version, began)
         with suppress(BackendUnavailable):
             if scope == Scope.ROW:
                 is_delivered = face.delete(f"ROW:{key}", wait=wait)

@@ -87,9 +87,22 @@ def _was_cut_off(read, trouble):
     return trouble[read.process].touch(read.began - MAX_STALENESS - _RECOVERY, read.ended)
 
 
+def _cut_short(events):
+    """The invalidations that never returned, each lasting until its process was last heard of."""
+    returned = {(each.process, each.began) for each in events if each.kind in _INVALIDATIONS}
+    last_heard = defaultdict(float)
+    for each in events:
+        last_heard[each.process] = max(last_heard[each.process], each.ended)
+    return [
+        each._replace(kind=Kind.UNDELIVERED, ended=last_heard[each.process])
+        for each in events
+        if each.kind == Kind.BEGUN and (each.process, each.began) not in returned
+    ]
+
+
 def needless_loads(events, faults):
     loads, reasons = defaultdict(list), defaultdict(list)
-    for each in events:
+    for each in events + _cut_short(events):
         if each.kind == Kind.LOAD:
             loads[each.scope, each.key].append(each)
         elif each.kind in _INVALIDATIONS:

@@ -17,6 +17,8 @@ class Kind(IntEnum):
     CONFIRMED = 4
     PUT = 5
     TROUBLE = 6
+    BEGUN = 7
+    """An invalidation, which may take effect even if its process is killed before it returns."""
 
 
 class Scope(IntEnum):
