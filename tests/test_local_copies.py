@@ -3,7 +3,7 @@
 import pytest
 
 from cachelayer import BackendUnavailable
-from cachelayer_conformance.races import PATIENCE, caught_up, eventually, joiners, start
+from cachelayer_conformance.races import PATIENCE, Origin, caught_up, eventually, joiners, results, start
 
 LONG_TRUST = {"max_staleness": 3600}
 
@@ -33,6 +33,27 @@ def test_heartbeats_make_up_for_lost_messages_and_replace_a_frozen_feed(connect,
     assert other.get("key") is None
     assert other.stats().local_entries == 1
     eventually(lambda: sum(b"SUBSCRIBE" in request for request in proxy.requests) > 1)
+
+
+@pytest.mark.parametrize("url", ["redis", "memcached"], indirect=True)
+def test_late_news_of_an_earlier_invalidation_causes_no_second_load(open_cache, url, origin, monkeypatch):
+    cache, other, deaf = open_cache(url), open_cache(url), Origin()
+    follower = cache._engine.follower
+    cache.get("starts the follower")
+    catch_up, stuck = follower._catch_up, deaf.pause()
+    monkeypatch.setattr(follower, "_catch_up", lambda: deaf.read() and catch_up())
+    stuck.wait()
+    other.delete("key")
+    gate = origin.pause()
+    calls = [start(cache.get_or_load, "key", origin.read, 60)]
+    gate.wait()
+    other.delete("unrelated")
+    stuck.open()
+    caught_up(cache, other)
+    calls.append(start(cache.get_or_load, "key", origin.read, 60))
+    eventually(lambda: joiners(cache) or origin.loads > 1)
+    gate.open()
+    assert (results(calls), origin.loads) == (["old", "old"], 1)
 
 
 def test_a_late_heartbeat_suspends_the_tier_and_a_good_one_restores_it(connect, proxy, clock, origin):

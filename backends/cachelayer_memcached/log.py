@@ -13,7 +13,7 @@ from pymemcache.client.base import Client
 from cachelayer.backend import EVERYTHING, Changes, Log, Refused
 from cachelayer.errors import BackendUnavailable
 from cachelayer_memcached.membership import POSITION_KEY, expect
-from cachelayer_memcached.node import Node, expiry, storing
+from cachelayer_memcached.node import Node, NodeClient, expiry, storing
 from cachelayer_memcached.nodes import Nodes
 
 _LOG_ITEMS = 2000
@@ -79,7 +79,8 @@ class MemcachedLog(Log):
             node = self._membership.live()[0]
             try:
                 position = _advance(node, 0)
-                return Changes(after, position, None if after is None else _names(node, after, position))
+                names = None if after is None else _names(node, after, position)
+                return Changes(after, position, None if names is None else list(names), positions=names)
             except Refused:
                 if not node.failure:
                     raise
@@ -110,15 +111,18 @@ def _advance(node: Node, step: int) -> int:
         node.call(Client.add, POSITION_KEY, b"%d" % (2**40 + secrets.randbits(60)), expiry(_POSITION_SECONDS))
 
 
-def _names(node: Node, after: int, position: int) -> list[bytes] | None:
+def _names(node: Node, after: int, position: int) -> dict[bytes, int] | None:
+    """Each with the last position at which it was invalidated."""
     if not 0 <= position - after <= _LOG_ITEMS:
         return None
-    missing, names = [b"log:%d" % number for number in range(after + 1, position + 1)], set()
+    items = dict.fromkeys(range(after + 1, position + 1))
     for pause in _WAITS_FOR_AN_ITEM:  # A writer takes its position first, and then writes its item.
-        items = node.call(Client.get_many, missing) if missing else {}
-        for item in items.values():
-            names.update(item.split())
-        if not (missing := [key for key in missing if key not in items]):
-            return list(names) if len(names) <= _LOG_NAMES else None
+        if missing := [at for at, item in items.items() if item is None]:
+            items.update(
+                zip(missing, node.call(NodeClient.fetch, [b"log:%d" % at for at in missing]), strict=True)
+            )
+        if None not in items.values():
+            names = {name: at for at, item in items.items() if item for name in item.split()}
+            return names if len(names) <= _LOG_NAMES else None
         time.sleep(pause)
     return None

@@ -185,8 +185,12 @@ class RedisStore(Store):
 
     async def heartbeat(self, process: bytes, applied: int | None, trust: float) -> Changes:
         sent, after = time.monotonic(), b"" if applied is None else applied
-        position, *names = await self._run(scripts.HEARTBEAT, process, after, milliseconds(trust))
-        changes = Changes(applied, self._seen.note(int(position)), names[0] if names else None)
+        position, *missed = await self._run(scripts.HEARTBEAT, process, after, milliseconds(trust))
+        changes = Changes(applied, self._seen.note(int(position)), None)
+        if missed:
+            (log,) = missed
+            changes.names = log[::2]
+            changes.positions = {name: int(float(at)) for name, at in zip(log[::2], log[1::2], strict=True)}
         self._seen.fresh_until = sent + trust
         return changes
 

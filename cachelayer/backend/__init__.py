@@ -174,6 +174,8 @@ class Changes:
     """None if the log can't tell."""
     confirm: bool = False
     """Somebody waits for every process to acknowledge this position."""
+    positions: Mapping[bytes, int] | None = None
+    """Where each name was last invalidated, if not all were at `position`."""
 
 
 @dataclass(slots=True)

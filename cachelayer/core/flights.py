@@ -13,7 +13,7 @@ before the command that checked the result was sent.
 import asyncio
 import threading
 import time
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 from itertools import count
 from math import inf
@@ -109,14 +109,16 @@ class Flights:
             self._remove(flight)
             flight.set()
 
-    def invalidate(self, names: Collection[bytes], position: int) -> None:
+    def invalidate(
+        self, names: Collection[bytes], position: int, positions: Mapping[bytes, int] | None
+    ) -> None:
         """Spare later callers the wait for a load whose result they would have to refuse."""
         if not self._flights:
             return
-        invalidated = set(names)
+        positions = positions or dict.fromkeys(names, position)
         for flight in self._flights.copy().values():
-            if not invalidated.isdisjoint(flight.slot.names):
-                if flight.since is not None and not reaches(flight.since, position):
+            if own := [positions[name] for name in flight.slot.names if name in positions]:
+                if flight.since is not None and not reaches(flight.since, max(own)):
                     self._remove(flight)
                 elif retry := flight.retry:
                     retry.set()

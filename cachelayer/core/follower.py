@@ -7,7 +7,7 @@ leases, replays undelivered invalidations, and notices when an outage ends.
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from math import inf
 from queue import Empty, SimpleQueue
@@ -96,9 +96,11 @@ class Follower:
         if thread and thread is not threading.current_thread():
             thread.join(timeout)
 
-    def invalidate_here(self, names: Sequence[bytes], position: int) -> None:
+    def invalidate_here(
+        self, names: Sequence[bytes], position: int, positions: Mapping[bytes, int] | None = None
+    ) -> None:
         self._local.invalidate(names, position)
-        self._flights.invalidate(names, position)
+        self._flights.invalidate(names, position, positions)
 
     def _follow(self) -> None:
         try:
@@ -210,5 +212,5 @@ class Follower:
             self._local.invalidate([EVERYTHING], UNLOGGED)
             self._flights.retry(None)
         elif changes.names:
-            self.invalidate_here(changes.names, changes.position)
+            self.invalidate_here(changes.names, changes.position, changes.positions)
         self._local.position = changes.position

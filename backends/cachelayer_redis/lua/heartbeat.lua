@@ -1,4 +1,4 @@
--- Returns {position, the names missed}, or just {position} if the log can't tell.
+-- Returns {position, {each name missed, and its position}}, or just {position} if the log can't tell.
 local process, applied, trust_ms = ARGV[1], ARGV[2], tonumber(ARGV[3])
 local position, time = latest_position(), now()
 local covered = applied == position or applied ~= '' and log_covers(tonumber(applied), position)
@@ -14,4 +14,4 @@ if trust_ms > 0 then
   outlive(prefix .. 't:*', DAY)
 end
 if not covered then return {position} end
-return {position, applied == position and {} or call('ZRANGEBYSCORE', log, '(' .. applied, '+inf')}
+return {position, applied == position and {} or call('ZRANGEBYSCORE', log, '(' .. applied, '+inf', 'WITHSCORES')}
