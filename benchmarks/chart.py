@@ -7,16 +7,16 @@ from pathlib import Path
 
 PAGE = Path(__file__).parent.parent / "docs/performance.md"
 LEFT, WIDTH, TOP, LINE = 230, 560, 44, 26
-TICKS = 0.1, 0.25, 0.5, 1, 2, 5, 10, 25, 50
+TICKS = 0.1, 0.25, 0.5, 1, 2, 5, 10, 25, 100, 1000
+VERDICTS = {"met": "target met", "MISSED": "target missed", "": "no target"}
 COLOURS = {"target met": "#1a7f37", "target missed": "#cf222e", "no target": "#8c959f"}
 
 
 def tables(page):
     """Each comparison's title, and its rows as (name, ratio, verdict)."""
     for title, body in re.findall(r"^\| ([^|]+) \| Peer \|.*\n.*\n((?:\|.*\n)+)", page, re.MULTILINE):
-        rows = [line.strip("| ").split(" | ") for line in body.replace("|  |", "| - |").splitlines()]
-        verdicts = {"met": "target met", "MISSED": "target missed", "-": "no target"}
-        yield title, [(row[0], float(row[4][:-1]), verdicts[row[5].split()[-1]]) for row in rows]
+        rows = re.findall(r"^\| ([^|]+) \|.*\| ([\d.]+)x \| (?:\S+ (\w+))? \|$", body, re.MULTILINE)
+        yield title, [(name, float(ratio), VERDICTS[word]) for name, ratio, word in rows]
 
 
 def x(ratio):
