@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 
 import pytest
 
@@ -26,7 +27,12 @@ def interrupt(monkeypatch, owner, method, interruption):
 def test_an_invalidation_in_the_midst_of_keeping_a_copy(open_cache, url, monkeypatch):
     cache = open_cache(url)
     cache.set("other", 1, 60)
-    interrupt(monkeypatch, cache._engine.local.segments, "add", lambda: cache.delete_many(["key", "other"]))
+
+    def delete():
+        cache.delete_many(["key", "other"])
+        assert cache.get("other") is None
+
+    interrupt(monkeypatch, cache._engine.local.segments, "add", delete)
     assert start(cache.get_or_load, "key", lambda: "old", 60).result(PATIENCE) == "old"
     assert cache.get_many(["key", "other"]) == {}
 
@@ -36,8 +42,10 @@ def test_closing_in_the_midst_of_keeping_a_copy(open_cache, shared_redis, monkey
     local = cache._engine.local
 
     def close():
+        heard = threading.Event()
+        interrupt(monkeypatch, local, "invalidate", heard.set)
         other.delete("other")
-        eventually(lambda: local._waiting)  # So the follower waits for this thread.
+        assert heard.wait(PATIENCE)  # So the follower waits for this thread.
         cache.close()
 
     interrupt(monkeypatch, local.segments, "add", close)
@@ -72,16 +80,21 @@ def test_a_log_handler_that_uses_the_cache(open_cache, server, cleanup):
 
 
 async def test_closing_lets_commands_under_way_end(open_cache, server):
+    def channel():
+        return cache._engine.asyncio.store._transport._channels[asyncio.get_running_loop()][0]
+
     cache = open_cache(server.url)
     await cache.aio.get("warm up")
     server.freeze()
     deleting = asyncio.create_task(cache.aio.delete("key"))
     await asyncio.sleep(0)
+    draining = channel()
     cache._engine.asyncio.store.close()
+    later = asyncio.create_task(cache.aio.get("key"))
     await asyncio.sleep(0)
+    assert channel() is not draining
     server.thaw()
-    assert await deleting
-    assert not await cache.aio.get("key")
+    assert (await deleting, await later, draining.closed) == (True, None, True)
 
 
 async def test_a_load_cancelled_during_an_outage_gives_up_its_lease(open_cache, server):
@@ -129,7 +142,7 @@ async def late():
     threading.main_thread().join()
     while not sys.modules["concurrent.futures.thread"]._shutdown:
         await asyncio.sleep(0.001)
-    print(await cache.aio.get("key"), await cache.aio.delete("key"))
+    print(await cache.aio.get("key"), await cache.aio.delete("key"), await cache.aio.close())
 threading.Thread(target=asyncio.run, args=(late(),)).start()
 """
-    assert python(program, shared_memcached.url, namespace).stdout == "1 True\n"
+    assert python(program, shared_memcached.url, namespace).stdout == "1 True None\n"

@@ -7,6 +7,7 @@ import pytest
 import trustme
 
 from cachelayer import BackendUnavailable, ConfigError, Counter
+from cachelayer.backend import run
 from cachelayer_conformance.races import PATIENCE, eventually, start
 from tests.support.deployments import Memcached, url_of
 from tests.support.proxy import Proxy
@@ -68,6 +69,29 @@ def test_processes_that_start_together_keep_each_others_entries(open_cache, node
     gate.open()
     starting.result(PATIENCE)
     assert len(early.get_many(KEYS)) == len(KEYS)
+
+
+def test_a_slow_node_leaves_no_gap_in_the_log_of_another(open_cache, nodes, namespace):
+    cache = open_cache(url(nodes), timeout=60)
+    log = cache._engine.blocking.store._log
+    first, _, last = sorted(nodes, key=lambda node: node.address)
+    position = run(log.invalidate([b"t:one"], False))
+    last.freeze()
+    appending = start(run, log.invalidate([b"t:two"], False))
+    assert eventually(lambda: first.client.get(f"{namespace}:#1:log:{position + 1}")) == b"t:two"
+    last.thaw()
+    assert appending.result(PATIENCE) == position + 1
+
+
+def test_a_set_that_waits_fails_only_for_the_keys_of_a_dead_node(open_cache, nodes, namespace):
+    cache = open_cache(url(nodes), max_staleness=0.1)
+    cache.set_many(dict.fromkeys(KEYS, 1), 60)
+    keys = [keys_on(node, namespace)[0] for node in nodes]
+    for dead in (0, 1):
+        nodes[dead].kill()
+        assert cache.set(keys[2], 2, 60, wait=True)
+        with pytest.raises(BackendUnavailable):
+            cache.set(keys[dead], 2, 60, wait=True)
 
 
 def test_a_fourth_node_keeps_about_three_quarters(open_cache, four):

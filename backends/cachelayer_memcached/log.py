@@ -12,7 +12,7 @@ from pymemcache.client.base import Client
 
 from cachelayer.backend import EVERYTHING, Changes, Log, Refused
 from cachelayer.errors import BackendUnavailable
-from cachelayer_memcached.membership import POSITION_KEY, expect
+from cachelayer_memcached.membership import POSITION_KEY
 from cachelayer_memcached.node import Node, NodeClient, expiry, storing
 from cachelayer_memcached.nodes import Nodes
 
@@ -29,16 +29,24 @@ class MemcachedLog(Log):
         self._max_staleness = max_staleness
 
     async def invalidate(self, names: Sequence[bytes], confirm: bool) -> int:
-        positions = self._membership.change_each(
+        def write_item(client: NodeClient, count: int) -> int | None:
+            """Before the next node's reply is awaited: readers soon take a missing item for a gap."""
+            if not (reply := client.receive_lines(count)[0]).isdigit():
+                return None
+            client.send_changes([storing(b"set", *_item(int(reply), names), _ITEM_SECONDS)])
+            return int(reply)
+
+        def check_item(client: NodeClient, position: int | None) -> int | None:
+            if position is not None and (reply := client.receive_lines(1)[0]) != b"STORED":
+                raise ValueError(f"unexpected reply {reply[:60]!r}")
+            return position
+
+        for first in self._membership.on_each(
             dict.fromkeys(self._nodes.all, ((b"incr", POSITION_KEY, b" 1"),)),
-            lambda node, replies: int(replies[0]) if replies[0].isdigit() else _advance(node, 1),
-        )
-        items = {
-            node: [storing(b"set", *_item(position, names), _ITEM_SECONDS)]
-            for node, position in positions.items()
-        }
-        for node in self._membership.change_each(items, expect(b"STORED")):
-            return positions[node]
+            (NodeClient.send_changes, write_item, check_item),
+            lambda node, position: _append(node, names) if position is None else int(position),
+        ):
+            return first
         raise BackendUnavailable("no Memcached node took the invalidation")
 
     async def confirmed(self, position: int, waited: float) -> bool:
@@ -92,7 +100,13 @@ class MemcachedLog(Log):
 def log_a_clear(nodes: Iterable[Node]) -> None:
     for node in nodes:
         if not node.failure:
-            node.call(Client.set, *_item(_advance(node, 1), [EVERYTHING]), expiry(_ITEM_SECONDS))
+            _append(node, [EVERYTHING])
+
+
+def _append(node: Node, names: Sequence[bytes]) -> int:
+    """The slow way, which begins a log if there is none."""
+    node.call(Client.set, *_item(position := _advance(node, 1), names), expiry(_ITEM_SECONDS))
+    return position
 
 
 def _item(position: int, names: Sequence[bytes]) -> tuple[bytes, bytes]:

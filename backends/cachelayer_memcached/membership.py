@@ -13,15 +13,14 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pymemcache.client.base import Client
 
 from cachelayer.backend import EVERYTHING, Refused
 from cachelayer.errors import BackendUnavailable
-from cachelayer_memcached.node import Change, Node, NodeClient, expiry, overlap
+from cachelayer_memcached.node import Node, NodeClient, Step, expiry, overlap
 
-R = TypeVar("R")
 T = TypeVar("T")
 
 POSITION_KEY = b"position"
@@ -50,21 +49,17 @@ class Membership:
             return live
         raise BackendUnavailable(f"memcached://{self._nodes[0].name}: {self._nodes[0].failure}")
 
-    def change_each(
-        self, changes: Mapping[Node, Sequence[Change]], then: Callable[[Node, list[bytes]], T]
-    ) -> dict[Node, T]:
-        """Do a step of an invalidation on all the nodes at once. `then` gets each one's replies."""
+    def on_each(
+        self, questions: Mapping[Node, Any], steps: Sequence[Step], then: Callable[[Node, Any], T]
+    ) -> list[T]:
+        """Do part of an invalidation on all the nodes at once, and note those that miss it."""
         self.live()
-        return self._on_each(overlap(NodeClient.send_changes, NodeClient.receive_lines, changes), then)
-
-    def _on_each(self, replies: Mapping[Node, R | Refused], then: Callable[[Node, R], T]) -> dict[Node, T]:
-        """Notes the nodes that miss the step."""
-        results = {}
-        for node, reply in replies.items():
+        results = []
+        for node, answer in overlap(questions, *steps).items():
             try:
-                if isinstance(reply, Refused):
-                    raise reply
-                results[node] = then(node, reply)
+                if isinstance(answer, Refused):
+                    raise answer
+                results.append(then(node, answer))
             except Refused as error:
                 with self._skipping:
                     self._skipped.add(node.name)
@@ -91,7 +86,7 @@ class Membership:
                 _amend(node, lambda record: record & in_step)
 
         asked = dict.fromkeys(self.live(), (_RECORD_KEY,))
-        self._on_each(overlap(NodeClient.send_get, NodeClient.receive_values, asked), strike)
+        self.on_each(asked, (NodeClient.send_get, NodeClient.receive_values), strike)
         return skipped | self._skipped
 
     def tend(self) -> bool:
@@ -163,16 +158,6 @@ class Membership:
         start = set.intersection(*kept) if kept else {each.name for each in records}
         for holder in records:
             _amend(holder, lambda record: record | {node.name}, start)
-
-
-def expect(*good: bytes) -> Callable[[Node, list[bytes]], None]:
-    """For `change_each`: any other reply is a refusal."""
-
-    def check(node: Node, replies: list[bytes]) -> None:
-        if bad := set(replies).difference(good):
-            raise Refused(f"memcached://{node.name}: {bad.pop()[:60]!r}")
-
-    return check
 
 
 def _empty(node: Node, and_its_log: bool) -> bool:

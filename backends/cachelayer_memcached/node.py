@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from pymemcache.client.base import Client
 from pymemcache.exceptions import MemcacheError, MemcacheUnexpectedCloseError
@@ -14,9 +14,6 @@ from pymemcache.exceptions import MemcacheError, MemcacheUnexpectedCloseError
 from cachelayer.backend import Refused
 from cachelayer.backend.tls import CERTIFICATE_CURE
 from cachelayer.errors import ConfigError
-
-Q = TypeVar("Q")
-A = TypeVar("A")
 
 _MAX_CONNECTIONS = 32
 _CHECK_AFTER_IDLE = 0.01
@@ -27,6 +24,7 @@ Storing = tuple[bytes, bytes, bytes, float, bytes]
 """`set`, `add` or `cas`; the key; the value; its life; and for `cas` the version."""
 Change = tuple[bytes, bytes, bytes]
 """A command that is answered in one line: its verb, its key, and the rest."""
+Step = Callable[["NodeClient", Any], Any]
 
 
 def expiry(ttl: float) -> int:
@@ -44,13 +42,13 @@ class NodeClient(Client):  # type: ignore[misc]
 
     def fetch(self, keys: Sequence[bytes]) -> list[bytes | None]:
         """A plain multi-get. With `get_many`, checking keys and parsing take as long as the round trip."""
-        self.send_get(keys)
-        return self.receive_values(keys)
+        return self.receive_values(self.send_get(keys))
 
-    def send_get(self, keys: Sequence[bytes]) -> None:
+    def send_get(self, keys: Sequence[bytes]) -> Sequence[bytes]:
         if self.sock is None:
             self._connect()
         self.sock.sendall(b"get %b%b\r\n" % (self.key_prefix, (b" " + self.key_prefix).join(keys)))
+        return keys
 
     def receive_values(self, keys: Sequence[bytes]) -> list[bytes | None]:
         prefix, values, at = self.key_prefix, {}, 0
@@ -71,24 +69,25 @@ class NodeClient(Client):  # type: ignore[misc]
         """Pipelined, which pymemcache offers only for `set`. None for an item that there is no room for."""
         stored = []
         for start in range(0, len(commands), CHANGES_PER_TRIP):
-            self.send_changes(some := [storing(*each) for each in commands[start : start + CHANGES_PER_TRIP]])
-            for reply in self.receive_lines(some):
+            some = [storing(*each) for each in commands[start : start + CHANGES_PER_TRIP]]
+            for reply in self.receive_lines(self.send_changes(some)):
                 if not reply.startswith((b"STORED", b"NOT_", b"EXISTS", b"SERVER_ERROR")):
                     raise ValueError(f"unexpected reply {reply[:60]!r}")
                 stored.append(None if reply.startswith(b"SERVER_ERROR") else reply == b"STORED")
         return stored
 
-    def send_changes(self, changes: Sequence[Change]) -> None:
+    def send_changes(self, changes: Sequence[Change]) -> int:
         if self.sock is None:
             self._connect()
         prefix = self.key_prefix
         self.sock.sendall(
             b"".join([b"%b %b%b%b\r\n" % (verb, prefix, key, rest) for verb, key, rest in changes])
         )
+        return len(changes)
 
-    def receive_lines(self, changes: Sequence[Change]) -> list[bytes]:
+    def receive_lines(self, count: int) -> list[bytes]:
         data = b""
-        while data.count(b"\r\n") < len(changes):
+        while data.count(b"\r\n") < count:
             data += self._receive(0)
         return data.splitlines()
 
@@ -194,29 +193,30 @@ class Node:
                 self._idle.pop().close()
 
 
-def overlap(
-    send: Callable[[NodeClient, Q], None], receive: Callable[[NodeClient, Q], A], questions: Mapping[Node, Q]
-) -> dict[Node, A | Refused]:
-    """Ask all the nodes before reading any reply, so that their round trips take the time of one."""
-    answers, clients = dict[Node, A | Refused](), dict[Node, NodeClient]()
+def overlap(questions: Mapping[Node, Any], *steps: Step) -> dict[Node, Any]:
+    """Take each step on all the nodes before the next, so that their round trips take the time of one.
+
+    A step gets what the one before it returned. A node's answer is the last step's, or a `Refused`.
+    """
+    answers, clients = dict(questions), dict[Node, NodeClient]()
     try:
         # In one order, so that no two callers wait for each other's connections.
         for node in sorted(questions, key=lambda node: node.name):
             clients[node] = node._borrow()
-            try:
-                node._run(clients[node], send, [questions[node]], False)
-            except Refused as refusal:
-                answers[node] = refusal
-        for node, client in clients.items():
-            if node not in answers:
-                client.used = math.inf  # A check for idleness would take a byte of the reply.
-                try:
-                    answers[node] = node._run(client, receive, [questions[node]], True)
-                except Refused as refusal:
-                    answers[node] = refusal
-        return {node: answers[node] for node in questions}
+        for index, step in enumerate(steps):
+            for node, client in clients.items():
+                if not isinstance(answers[node], Refused):
+                    if index:  # A check for idleness would take a byte of the reply.
+                        client.used = math.inf
+                    try:
+                        answers[node] = node._run(client, step, [answers[node]], even_if_out=index > 0)
+                    except Refused as refusal:
+                        answers[node] = refusal
+        return answers
+    except BaseException:
+        for client in clients.values():  # Replies may be left unread.
+            client.close()
+        raise
     finally:
         for node, client in clients.items():
-            if node not in answers:  # Its reply is unread.
-                client.close()
             node._give_back(client)

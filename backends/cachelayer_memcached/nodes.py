@@ -6,16 +6,20 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
 from pymemcache.client.base import Client
 from uhashring import HashRing
 
-from cachelayer.backend import Context, PartlyDelivered, Refused, is_plain_key
+from cachelayer.backend import BARRIER, Context, PartlyDelivered, Refused, is_plain_key
 from cachelayer.backend.partitions import TOKEN_BYTES, Item, Partitions
 from cachelayer.backend.tls import tls_context
 from cachelayer.errors import ConfigError
-from cachelayer_memcached.membership import Membership, expect
-from cachelayer_memcached.node import CHANGES_PER_TRIP, A, Node, NodeClient, Q, Storing, overlap
+from cachelayer_memcached.membership import Membership
+from cachelayer_memcached.node import CHANGES_PER_TRIP, Node, NodeClient, Storing, overlap
+
+Q = TypeVar("Q")
+A = TypeVar("A")
 
 _LAYOUT = 1
 
@@ -64,7 +68,7 @@ class Nodes(Partitions):
 
     async def get_many(self, keys: Mapping[int, Sequence[bytes]]) -> dict[int, list[bytes | None]]:
         asked = {self._node(partition): some for partition, some in keys.items()}
-        replies = overlap(NodeClient.send_get, NodeClient.receive_values, asked).values()
+        replies = overlap(asked, NodeClient.send_get, NodeClient.receive_values).values()
         return {place: reply for place, reply in zip(keys, replies, strict=True) if isinstance(reply, list)}
 
     async def tokens(
@@ -105,7 +109,9 @@ class Nodes(Partitions):
                 self.all[partition]: [(b"delete", key, b"") for key in some[start : start + CHANGES_PER_TRIP]]
                 for partition, some in keys.items()
             }
-            self.membership.change_each(changes, expect(b"DELETED", b"NOT_FOUND"))
+            self.membership.on_each(
+                changes, (NodeClient.send_changes, NodeClient.receive_lines), _check_deleted
+            )
 
     async def were_sound_to_read(self, witness: int) -> bool:
         with suppress(Refused):
@@ -115,7 +121,9 @@ class Nodes(Partitions):
     async def settle(self, names: Sequence[bytes]) -> None:
         skipped = self.membership.strike_out_skipped()
         if skipped and any(
-            not is_plain_key(name) or self.all[self.place(name)].name in skipped for name in names
+            not is_plain_key(name) or self.all[self.place(name)].name in skipped
+            for name in names
+            if name != BARRIER
         ):
             raise PartlyDelivered(
                 f"{', '.join(sorted(skipped))} missed it, and will be emptied before it is used"
@@ -132,6 +140,11 @@ class Nodes(Partitions):
     def close(self) -> None:
         for node in self.all:
             node.close()
+
+
+def _check_deleted(node: Node, replies: list[bytes]) -> None:
+    if others := set(replies) - {b"DELETED", b"NOT_FOUND"}:
+        raise Refused(f"memcached://{node.name}: {others.pop()[:60]!r}")
 
 
 def _tokens(ttl: float, node: Node, wanted: list[Sequence[bytes]]) -> list[list[bytes]]:

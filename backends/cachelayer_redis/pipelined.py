@@ -27,7 +27,11 @@ class PipelinedTransport:
     def execute(self, packed: bytes, count: int) -> Awaitable[list[Any]]:
         loop = asyncio.get_running_loop()
         known = self._channels.get(loop)
-        if known and not known[0].closed and known[0].epoch in (self._server.epoch, None):
+        if (
+            known
+            and not (known[0].closed or known[0].draining)
+            and known[0].epoch in (self._server.epoch, None)
+        ):
             return known[0].send(packed, count)
         return self._open(loop).send(packed, count)
 
@@ -43,7 +47,8 @@ class PipelinedTransport:
         return channel
 
     def close(self) -> None:
-        for loop, (channel, _) in list(self._channels.items()):
+        for loop, (channel, lifetime) in list(self._channels.items()):
+            channel.draining = lifetime
             with suppress(RuntimeError):  # The loop has closed, and the channel with it.
                 loop.call_soon_threadsafe(channel.close)
 
@@ -85,7 +90,9 @@ class _Channel(asyncio.Protocol):
         self._watchdog: asyncio.TimerHandle | None = None
         self._silence = 0.0
         self._backlog = 0
-        self.closed = self._is_closing = False
+        self.closed = False
+        self.draining: object = None
+        """Set once it takes no more commands, to what keeps it open for the replies that are due."""
         self._connecting = loop.create_task(self._connect())
 
     async def _connect(self) -> None:
@@ -154,7 +161,7 @@ class _Channel(asyncio.Protocol):
                     if not future.done():
                         future.set_result(self._replies)
                     self._replies = []
-            if self._is_closing:
+            if self.draining:
                 self.close()
         except Exception as error:  # The stream can't be trusted any more.
             self.fail(error)
@@ -186,7 +193,6 @@ class _Channel(asyncio.Protocol):
 
     def close(self) -> None:
         """As soon as the commands under way have their replies."""
-        self._is_closing = True
         if not self._waiting:
             self.fail(ConnectionError("the cache was closed"))
 
@@ -194,7 +200,7 @@ class _Channel(asyncio.Protocol):
         self.fail(error or ConnectionError("the server closed the connection"))
 
     def fail(self, error: BaseException) -> None:
-        self.closed = True
+        self.closed, self.draining = True, None
         transport, self._transport = self._transport, None
         if transport:
             transport.abort()

@@ -15,6 +15,8 @@ from cachelayer.backend.traffic import Traffic
 from cachelayer.errors import BackendUnavailable, ConfigError
 
 EVERYTHING = b"*"
+BARRIER = b"b:"
+"""Covers no entry. It is invalidated only to wait for what came before."""
 FENCE = b"w:"
 """Starts the name whose invalidation stops a write that was sent, but never answered."""
 PASS_SECONDS = 5.0

@@ -50,11 +50,7 @@ class _Threaded:
     ) -> "asyncio.Future[Any]":
         if self._pid != os.getpid():  # The parent's threads didn't come along.
             self._pool, self._pid = ThreadPoolExecutor(_THREADS, "cachelayer"), os.getpid()
-        loop = asyncio.get_running_loop()
-        try:
-            return loop.run_in_executor(self._pool, lambda: run(operation(*args)))
-        except RuntimeError as refusal:
-            return loop.create_task(_without_a_pool(refusal, operation, args))
+        return in_pool(self._pool, lambda: run(operation(*args)))
 
     def read(self, slot: Slot) -> Awaitable[Found | None]:
         loop = asyncio.get_running_loop()
@@ -77,11 +73,19 @@ class _Threaded:
         self._store.close()
 
 
-async def _without_a_pool(refusal: RuntimeError, operation: Callable[..., Awaitable[Any]], args: Any) -> Any:
+def in_pool(pool: ThreadPoolExecutor | None, work: Callable[[], Any]) -> "asyncio.Future[Any]":
+    loop = asyncio.get_running_loop()
+    try:
+        return loop.run_in_executor(pool, work)
+    except RuntimeError as refusal:
+        return loop.create_task(_without_a_pool(refusal, work))
+
+
+async def _without_a_pool(refusal: RuntimeError, work: Callable[[], Any]) -> Any:
     """Pools take no work once the main thread has returned, though a loop may go on in another."""
     if not str(refusal).startswith("cannot schedule"):  # Out of threads. The work is queued, and may yet run.
         raise BackendUnavailable(f"no worker thread: {refusal}")
-    return await operation(*args)
+    return work()
 
 
 def _answer(reads: _Reads, batch: "asyncio.Future[list[Found | None]]") -> None:

@@ -4,8 +4,7 @@ import os
 from collections.abc import Iterable
 from contextvars import ContextVar
 
-from cachelayer.backend import EVERYTHING
-from cachelayer.core.names import BARRIER
+from cachelayer.backend import BARRIER, EVERYTHING
 
 MAX_HELD = 100_000
 

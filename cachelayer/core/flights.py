@@ -90,7 +90,7 @@ class Flight(Signal):
 class Flights:
     def __init__(self) -> None:
         self._flights: dict[tuple[bytes, bytes], Flight] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal's handler may read the cache.
         self.other_waiters: dict[Signal, bytes] = {}
         """Those who wait for a lock, whose release is announced as a lease's is."""
 
@@ -136,4 +136,4 @@ class Flights:
         key = flight.slot.key, flight.slot.variant
         with self._lock:
             if self._flights.get(key) is flight:
-                del self._flights[key]
+                self._flights.pop(key, None)

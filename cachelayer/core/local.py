@@ -6,7 +6,7 @@ extends the trust must have removed the invalidated entries before.
 
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
@@ -66,7 +66,7 @@ class LocalTier:
             entry.source.local_bytes = 0
         self.segments = Segments(*self._limits)
         self._lock, self._is_busy = threading.RLock(), False
-        self._waiting: deque[tuple[Iterable[bytes], int]] = deque()
+        self._waiting: deque[tuple[Collection[bytes], int]] = deque()
         self._by_name: dict[bytes, Entry | set[Entry]] = {}
         self._recent: deque[tuple[bytes, int]] = deque(maxlen=_RECENT_NAMES)
         self.mark = 0
@@ -115,15 +115,15 @@ class LocalTier:
 
     def _exclusively(self, if_busy: T, work: Callable[..., T], *arguments: Any) -> T:
         """A finaliser or a signal's handler may come here in the midst of its own thread's work. It gets
-        `if_busy`, and its invalidations are applied before that work lets go of the lock."""
+        `if_busy`, and what it invalidates is expired at once and removed when that work ends."""
         with self._lock:
             if self._is_busy:
                 return if_busy
             try:
                 self._is_busy = True
                 result = work(*arguments)
-                if self._waiting:
-                    self._apply_waiting()
+                while self._waiting:
+                    self._invalidate(*self._waiting.popleft())
                 return result
             finally:
                 self._is_busy = False
@@ -164,20 +164,21 @@ class LocalTier:
             else:
                 self._remove(oldest)
 
-    def invalidate(self, names: Iterable[bytes], position: int) -> None:
-        self._waiting.append((names, position))
-        self._exclusively(None, self._apply_waiting)
+    def invalidate(self, names: Collection[bytes], position: int) -> None:
+        if not self._exclusively(False, self._invalidate, names, position):
+            self._waiting.append((names, position))
+            for entry in [entry for name in names for entry in self._covered_by(name)]:
+                entry.until = 0
 
-    def _apply_waiting(self) -> None:
-        while self._waiting:
-            names, position = self._waiting.popleft()
-            for name in names:
-                for entry in self._covered_by(name):
-                    if not reaches(entry.position, position):
-                        self._remove(entry)
-                # Only now, or a load could take the new mark and still build on an old entry.
-                self._recent.append((name, position))
-                self.mark += 1
+    def _invalidate(self, names: Collection[bytes], position: int) -> bool:
+        for name in names:
+            for entry in self._covered_by(name):
+                if not reaches(entry.position, position):
+                    self._remove(entry)
+            # Only now, or a load could take the new mark and still build on an old entry.
+            self._recent.append((name, position))
+            self.mark += 1
+        return True
 
     def invalidated_since(self, mark: int, names: Collection[bytes]) -> bool:
         return self._exclusively(True, self._invalidated, names, mark, 0)

@@ -8,8 +8,8 @@ from itertools import islice
 from cachelayer.core.keys import digest
 from cachelayer.errors import ConfigError
 
-ROLL_CALL, BARRIER = b"r:", b"w:"
-"""They cover no entry. Invalidating one asks for reports; the other is only there to be waited for."""
+ROLL_CALL = b"r:"
+"""Invalidating it asks every process for a report."""
 MAX_TAGS = 2000
 _is_readable = re.compile(r"[!-~]{0,120}").fullmatch
 _KINDS = {b"t": "tag", b"k": "key", b"f": "function", b"c": "entry", b"*": "everything"}

@@ -18,8 +18,8 @@ from contextvars import ContextVar
 from math import inf
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from cachelayer.backend import Log, Refused, run
-from cachelayer.core.names import BARRIER, ROLL_CALL, describe
+from cachelayer.backend import BARRIER, Log, Refused, run
+from cachelayer.core.names import ROLL_CALL, describe
 from cachelayer.core.stats import Stats, collect
 from cachelayer.errors import CacheError
 

@@ -14,6 +14,7 @@ from inspect import isawaitable
 from typing import Any, TypeVar
 
 from cachelayer.backend import Raised, Store, run
+from cachelayer.backend.threaded import in_pool
 from cachelayer.core.loads import context_of_its_own
 
 T = TypeVar("T")
@@ -157,7 +158,7 @@ class AsyncioRuntime(Runtime):
         return await result if isawaitable(result) else result
 
     async def offload(self, work: Callable[[], None]) -> None:
-        await asyncio.to_thread(work)
+        await in_pool(None, work)
 
     def raisable(self, error: BaseException) -> BaseException:
         return error

@@ -3,17 +3,17 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-from cachelayer.backend import EVERYTHING, Write
+from cachelayer.backend import BARRIER, EVERYTHING, Write
 from cachelayer.core import loads
 from cachelayer.core.calls import Call, Policy, Ttl, read_ttl
 from cachelayer.core.engine import Engine
 from cachelayer.core.flights import Outcome
 from cachelayer.core.invalidation import invalidate, invalidate_now, overwrite
 from cachelayer.core.keys import PLAIN, freeze_argument
-from cachelayer.core.names import BARRIER, check_entry_tags, key_name, tag_name
+from cachelayer.core.names import check_entry_tags, key_name, tag_name
 from cachelayer.core.reading import look_up, look_up_many, read
 from cachelayer.core.runtime import Runtime
-from cachelayer.errors import ConfigError, UncacheableArgument
+from cachelayer.errors import BackendUnavailable, ConfigError, UncacheableArgument
 
 
 def local_key(key: object) -> Hashable:
@@ -101,6 +101,8 @@ async def set_many(
         write = Write(call, payload if fits else None, life, None)
         writes.append((call, Outcome(value, call.names, 0, payload, ttl=life), write))
     is_delivered = await overwrite(engine, runtime, writes)
+    if wait and not is_delivered:
+        raise BackendUnavailable("the set holds in this process, but the server didn't take it")
     return await invalidate_now(engine, runtime, [BARRIER], True) if wait else is_delivered
 
 

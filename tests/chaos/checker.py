@@ -100,7 +100,18 @@ def _cut_short(events):
     ]
 
 
-def needless_loads(events, faults):
+def _was_overtaken(load, events):
+    """Whether an earlier load's call was still running, so its void result may have replaced this one's."""
+    return any(
+        read.kind == Kind.READ
+        and read.key == load.key
+        and max(read.began, read.loaded_at) < load.loaded_at
+        and read.ended > load.ended
+        for read in events
+    )
+
+
+def needless_loads(events, faults, fills_in_steps):
     loads, reasons = defaultdict(list), defaultdict(list)
     for each in events + _cut_short(events):
         if each.kind == Kind.LOAD:
@@ -114,7 +125,9 @@ def needless_loads(events, faults):
         for first, second in pairwise(sorted(some, key=lambda each: each.began)):
             since = min(first.loaded_at, second.loaded_at)
             if not (
-                invalidations.touch(since, second.began) or faults.touch(since - _RECOVERY, second.ended)
+                invalidations.touch(since, second.began)
+                or faults.touch(since - _RECOVERY, second.ended)
+                or (fills_in_steps and _was_overtaken(first, events))
             ):
                 yield Breach(1, "a key was loaded twice", (first, second))
 
@@ -125,7 +138,7 @@ def lost_writes(events, saved):
             yield Breach(8, "an acknowledged write was not saved", (put, saved.get(put.key)))
 
 
-def breaches(events, faults, saved=None):
+def breaches(events, faults, saved, fills_in_steps):
     """`faults` are spans of time. Without `saved`, the journal hasn't been flushed yet."""
     troubles = defaultdict(list)
     for each in events:
@@ -133,5 +146,5 @@ def breaches(events, faults, saved=None):
             troubles[each.process].append((each.began, each.ended))
     trouble = defaultdict(lambda: _Spans([]), {process: _Spans(spans) for process, spans in troubles.items()})
     any_fault = _Spans([*faults, *(span for spans in troubles.values() for span in spans)])
-    found = [*stale_reads(events, trouble), *needless_loads(events, any_fault)]
+    found = [*stale_reads(events, trouble), *needless_loads(events, any_fault, fills_in_steps)]
     return found + ([] if saved is None else list(lost_writes(events, saved)))

@@ -36,7 +36,9 @@ def run_chaos(backend, directory, seed, is_enough, faults=None, guard_off=None, 
     def so_far(saved=None):
         events = read_events(directory)
         return Result(
-            breaches(events, spans, saved), Counter(Kind(each.kind).name for each in events), struck
+            breaches(events, spans, saved, backend in ("cluster", "memcached")),
+            Counter(Kind(each.kind).name for each in events),
+            struck,
         )
 
     def launch(index):
