@@ -97,21 +97,22 @@ class Nodes(Partitions):
                 answers |= dict.fromkeys(some, refusal)
         return [answers[index] for index in range(len(questions))]
 
-    async def delete(self, keys: Mapping[int, Sequence[bytes]]) -> None:
-        self._delete(keys)
+    async def delete(self, keys: Mapping[int, Sequence[bytes]]) -> bool:
+        found_any = self._delete(keys)
         if self.membership.has_skipped:
             self.membership.strike_out_skipped()
-            self._delete(keys)
+            found_any |= self._delete(keys)
+        return found_any
 
-    def _delete(self, keys: Mapping[int, Sequence[bytes]]) -> None:
+    def _delete(self, keys: Mapping[int, Sequence[bytes]]) -> bool:
+        found, steps = [], (NodeClient.send_changes, NodeClient.receive_lines)
         for start in range(0, max(map(len, keys.values()), default=0), CHANGES_PER_TRIP):
             changes = {
                 self.all[partition]: [(b"delete", key, b"") for key in some[start : start + CHANGES_PER_TRIP]]
                 for partition, some in keys.items()
             }
-            self.membership.on_each(
-                changes, (NodeClient.send_changes, NodeClient.receive_lines), _check_deleted
-            )
+            found += self.membership.on_each(changes, steps, _deleted_any)
+        return any(found)
 
     async def were_sound_to_read(self, witness: int) -> bool:
         with suppress(Refused):
@@ -142,9 +143,10 @@ class Nodes(Partitions):
             node.close()
 
 
-def _check_deleted(node: Node, replies: list[bytes]) -> None:
+def _deleted_any(node: Node, replies: list[bytes]) -> bool:
     if others := set(replies) - {b"DELETED", b"NOT_FOUND"}:
         raise Refused(f"memcached://{node.name}: {others.pop()[:60]!r}")
+    return b"DELETED" in replies
 
 
 def _tokens(ttl: float, node: Node, wanted: list[Sequence[bytes]]) -> list[list[bytes]]:

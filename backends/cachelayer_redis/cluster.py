@@ -106,16 +106,21 @@ class ClusterPartitions(Partitions):
     def _flags(self, replies: list[Any]) -> list[bool | Refused]:
         return [self._refusal(reply) if isinstance(reply, Exception) else bool(reply) for reply in replies]
 
-    async def delete(self, keys: Mapping[int, Sequence[bytes]]) -> None:
+    async def delete(self, keys: Mapping[int, Sequence[bytes]]) -> bool:
+        deleted = 0
         commands = [
             (p, pack_command(("DEL", *[self._prefixes[p] + key for key in some]))) for p, some in keys.items()
         ]
         for partition, reply in zip(keys, await self._many(commands), strict=True):
             if isinstance(reply, AskError | TryAgainError):
                 for key in keys[partition]:
-                    await self._one(partition, self._pack(partition, "DEL", key), follows_migration=True)
+                    packed = self._pack(partition, "DEL", key)
+                    deleted += await self._one(partition, packed, follows_migration=True)
             elif isinstance(reply, Exception):
                 raise self._refusal(reply)
+            else:
+                deleted += reply
+        return deleted > 0
 
     async def add(self, partition: int, key: bytes, amount: int) -> None:
         await self._one(partition, self._pack(partition, "INCRBY", key, amount), follows_migration=True)

@@ -5,8 +5,9 @@ One log orders invalidations for all. As nothing is atomic across them, order do
 
 - A fill takes its tokens, then checks the log, then writes. An invalidation that the check misses deletes
   those tokens afterwards.
-- An invalidation deletes the tokens and appends to the log, and then does both again. After the first
-  round, no new load can build on an old entry. The second round undoes the loads that began before that.
+- An invalidation deletes the tokens and appends to the log, and then does both again. A fill may slip in
+  between the two, and an outer load may build on it and slip into the next round. So the rounds go on until
+  one finds that no token was made since the last. Each further slip needs one more level of nesting.
 
 Expiry times and leases use the clients' wall clocks, since these servers report no exact time.
 """
@@ -42,6 +43,7 @@ T = TypeVar("T")
 
 _NAMES = re.compile(rb"([!-~]{1,160} ){1,4000}[!-~]{1,160}\n")
 _POLL = 0.02
+_MAX_ROUNDS = 8
 _SECOND_CHANCES = _MAX_FENCES = 1000
 
 
@@ -318,20 +320,23 @@ class PartitionedStore(Store):
         self._fences.update(dict.fromkeys(name for name in names if name.startswith(FENCE)))
         for stale in list(self._fences)[:-_MAX_FENCES]:
             self._fences.pop(stale, None)
-        for is_last in (False, True):
-            await self._delete_tokens(names)
+        for number in range(1, _MAX_ROUNDS + 1):
+            found_any = await self._delete_tokens(names)
+            is_last = number == _MAX_ROUNDS or (number > 1 and not found_any)
             position = await self._log.invalidate(names, confirm and is_last)
+            if is_last:
+                break
         await self._partitions.settle(names)
         return position
 
-    async def _delete_tokens(self, names: Sequence[bytes]) -> None:
+    async def _delete_tokens(self, names: Sequence[bytes]) -> bool:
         keys: dict[int, list[bytes]] = defaultdict(list)
         for name in names:
             for partition in self._partitions.holders(name):
                 keys[partition].append(b"t:" + name)
             if is_plain_key(name):
                 keys[self._partitions.place(name)].append(b"v::" + name)
-        await self._partitions.delete(keys)
+        return await self._partitions.delete(keys)
 
     async def _tokens(self, writes: Sequence[Write], ttl: float = 0) -> list[list[bytes] | Refused]:
         wanted = [(self._partitions.place(write.slot.key), _token_keys(write.slot.names)) for write in writes]

@@ -55,7 +55,8 @@ class Partitions(ABC):
         """Write each item only if its key still holds the value beside it."""
 
     @abstractmethod
-    async def delete(self, keys: Mapping[int, Sequence[bytes]]) -> None: ...
+    async def delete(self, keys: Mapping[int, Sequence[bytes]]) -> bool:
+        """Return whether any of them was there."""
 
     @abstractmethod
     async def add(self, partition: int, key: bytes, amount: int) -> None:

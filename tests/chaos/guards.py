@@ -54,4 +54,4 @@ def no_check_of_the_server():
 
 
 def no_journal():
-    return {"journal": "sqlite:///:memory:", "accept_loss": True}
+    return {"journal": "sqlite:///:memory:", "accept_loss": True, "max_delay": "1h", "batch_size": 1000}
