@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from itertools import accumulate, pairwise
+from math import nextafter
 from typing import NamedTuple
 
 from tests.chaos.history import GROUPS, MAX_STALENESS, ROWS, Kind, Scope
@@ -100,19 +101,17 @@ def _cut_short(events):
     ]
 
 
-def _was_overtaken(load, events):
-    """Whether an earlier load's call was still running, so its void result may have replaced this one's."""
-    return any(
-        read.kind == Kind.READ
-        and read.key == load.key
-        and max(read.began, read.loaded_at) < load.loaded_at
-        and read.ended > load.ended
-        for read in events
-    )
+def _calls_with_older_values(events):
+    """By key. A call that began before a load and outlasts it may replace its entry with a void one."""
+    spans = defaultdict(list)
+    for read in (each for each in events if each.kind == Kind.READ):
+        spans[read.key].append((max(read.began, read.loaded_at), read.ended))
+    return defaultdict(lambda: _Spans([]), {key: _Spans(some) for key, some in spans.items()})
 
 
 def needless_loads(events, faults, fills_in_steps):
     loads, reasons = defaultdict(list), defaultdict(list)
+    earlier_calls = _calls_with_older_values(events if fills_in_steps else [])
     for each in events + _cut_short(events):
         if each.kind == Kind.LOAD:
             loads[each.scope, each.key].append(each)
@@ -127,7 +126,7 @@ def needless_loads(events, faults, fills_in_steps):
             if not (
                 invalidations.touch(since, second.began)
                 or faults.touch(since - _RECOVERY, second.ended)
-                or (fills_in_steps and _was_overtaken(first, events))
+                or earlier_calls[first.key].touch(first.ended, nextafter(first.loaded_at, 0))
             ):
                 yield Breach(1, "a key was loaded twice", (first, second))
 
