@@ -99,7 +99,7 @@ class Follower:
     def invalidate_here(
         self, names: Sequence[bytes], position: int, positions: Mapping[bytes, int] | None = None
     ) -> None:
-        self._local.invalidate(names, position)
+        self._local.invalidate(names, position, positions)
         self._flights.invalidate(names, position, positions)
 
     def _follow(self) -> None:

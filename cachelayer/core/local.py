@@ -6,15 +6,15 @@ extends the trust must have removed the invalidated entries before.
 
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, TypeVar
 
 from cachelayer.backend import EVERYTHING, reaches
 from cachelayer.core.calls import Call, Source
 from cachelayer.core.copying import Copier, frozen_size, snapshot
 from cachelayer.core.eviction import Segments
+from cachelayer.core.history import RECENT, History
 from cachelayer.core.loads import current_load, running
 
 T = TypeVar("T")
@@ -27,7 +27,6 @@ UNVOUCHED = b"?"
 # Measured costs of an entry and of each of its names, in every table that mentions them.
 _ENTRY_BYTES = 640
 _NAME_BYTES = 130
-_RECENT_NAMES = 2048
 
 
 @dataclass(slots=True, eq=False)
@@ -66,9 +65,9 @@ class LocalTier:
             entry.source.local_bytes = 0
         self.segments = Segments(*self._limits)
         self._lock, self._is_busy = threading.RLock(), False
-        self._waiting: deque[tuple[Collection[bytes], int]] = deque()
+        self._waiting: deque[tuple[Collection[bytes], int, Mapping[bytes, int] | None]] = deque()
         self._by_name: dict[bytes, Entry | set[Entry]] = {}
-        self._recent: deque[tuple[bytes, int]] = deque(maxlen=_RECENT_NAMES)
+        self._history = History()
         self.mark = 0
         """How many names have been invalidated. Taken before asking the server, and handed to `admit`."""
         self.trusted_until = 0.0
@@ -130,7 +129,7 @@ class LocalTier:
 
     def _add(self, entry: Entry, mark: int) -> Entry | None:
         source, key, names, size = entry.source, entry.key, entry.names, entry.size
-        if mark != self.mark and self._invalidated(names, mark, entry.position):
+        if mark != self.mark and self._history.has_any(names, mark, entry.position, {}):
             return None
         if older := source.table.get(key):
             self._remove(older)
@@ -164,32 +163,32 @@ class LocalTier:
             else:
                 self._remove(oldest)
 
-    def invalidate(self, names: Collection[bytes], position: int) -> None:
-        if not self._exclusively(False, self._invalidate, names, position):
-            self._waiting.append((names, position))
+    def invalidate(
+        self, names: Collection[bytes], position: int, positions: Mapping[bytes, int] | None = None
+    ) -> None:
+        """`positions` says where each name was invalidated, if not all were at `position`."""
+        if not self._exclusively(False, self._invalidate, names, position, positions):
+            self._waiting.append((names, position, positions))
             for entry in [entry for name in names for entry in self._covered_by(name)]:
                 entry.until = 0
 
-    def _invalidate(self, names: Collection[bytes], position: int) -> bool:
+    def _invalidate(
+        self, names: Collection[bytes], position: int, positions: Mapping[bytes, int] | None
+    ) -> bool:
         for name in names:
+            at = positions[name] if positions else position
             for entry in self._covered_by(name):
-                if not reaches(entry.position, position):
+                if not reaches(entry.position, at):
                     self._remove(entry)
             # Only now, or a load could take the new mark and still build on an old entry.
-            self._recent.append((name, position))
+            self._history.add(name, at)
             self.mark += 1
+            if self.mark % RECENT == 0:
+                self._history.forget_before(self.mark - RECENT)
         return True
 
     def invalidated_since(self, mark: int, names: Collection[bytes]) -> bool:
-        return self._exclusively(True, self._invalidated, names, mark, 0)
-
-    def _invalidated(self, names: Collection[bytes], mark: int, position: int) -> bool:
-        count = self.mark - mark
-        if not 0 <= count <= _RECENT_NAMES:
-            return True
-        return any(
-            name in names and not reaches(position, at) for name, at in islice(reversed(self._recent), count)
-        )
+        return self._exclusively(True, self._history.has_any, names, mark, 0, {})
 
     def expiry(self, source: Source, key: bytes) -> float:
         """When the last copy under a key expires, or 0."""
