@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+# More than there are cores, because most tests wait for a server.
+WORKERS ?= 5
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint bench chaos soak servers
@@ -8,7 +10,7 @@ demo: $(VENV)/base.installed
 	@$(BIN)/cachelayer demo $(if $(URL),--url '$(URL)')
 
 test: $(VENV)/test.installed servers
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal
 
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .

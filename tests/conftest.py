@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,6 +8,10 @@ from cachelayer_conformance.fixtures import *  # noqa: F403
 from tests.support.deployments import Cluster, Memcached, Sentinel
 from tests.support.proxy import Proxy
 from tests.support.servers import RedisServer
+
+# Without bytecode files, each process that a test starts would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")

@@ -17,17 +17,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from cachelayer_conformance.races import eventually
-
-_given_out = set()
-
-
-def free_port():
-    while True:
-        with socket.socket() as sock:
-            sock.bind(("127.0.0.1", 0))
-            if (port := sock.getsockname()[1]) not in _given_out:
-                _given_out.add(port)
-                return port
+from tests.support.ports import free_port
 
 
 class Server:
