@@ -10,7 +10,7 @@ demo: $(VENV)/base.installed
 	@$(BIN)/cachelayer demo $(if $(URL),--url '$(URL)')
 
 test: $(VENV)/test.installed servers
-	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal
+	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup
 
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .
@@ -22,6 +22,7 @@ bench: $(VENV)/bench.installed servers
 	$(BIN)/python -m benchmarks $(ONLY)
 
 chaos: $(VENV)/test.installed servers
+	$(BIN)/pytest -q -m chaos
 	$(BIN)/python -m tests.chaos $(or $(SEED),0) $(ONLY)
 
 soak: $(VENV)/test.installed servers

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -15,6 +16,12 @@ sys.dont_write_bytecode = False
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """A full garbage collection of the collected tests stops every thread for longer than some timeouts."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -21,7 +21,7 @@ SHAPES = {
 @pytest.mark.parametrize("url", ["memory", "redis"], indirect=True)  # The other servers leave the same heap.
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_heap_growth_stays_near_local_bytes(open_cache, url, shape):
-    limit = 1_000_000
+    limit = 400_000
     cache = open_cache(url, local_bytes=limit)
     page = cache.cached(60, tags=["page:{number}"])(lambda number: shape(number))
     page(-1)

@@ -11,6 +11,7 @@ import pytest
 from tests.support.servers import free_port
 
 ROOT = Path(__file__).parent.parent
+pytestmark = pytest.mark.xdist_group("installed")  # So that only one worker builds the wheel.
 
 
 @pytest.fixture(scope="module")

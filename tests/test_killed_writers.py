@@ -1,6 +1,5 @@
 """Write-through and write-behind across real processes, against a real SQLite database."""
 
-import multiprocessing
 import os
 import signal
 
@@ -9,13 +8,19 @@ import pytest
 from cachelayer import Cache, WriteThrough
 from cachelayer_conformance.races import PATIENCE, eventually
 from tests.support.kills import connect, write_under_kills
-
-processes = multiprocessing.get_context("spawn")
+from tests.support.processes import SHORT_LEASE, processes
 
 
 @pytest.mark.parametrize("on_sqlite", [False, True], ids=["stream", "sqlite"])
-def test_no_acknowledged_write_is_lost_and_the_last_wins(tmp_path, on_sqlite):
-    assert write_under_kills(tmp_path, writes=2000, kills=6, on_sqlite=on_sqlite) == ([], 2)
+@pytest.mark.parametrize(
+    ("writes", "kills", "lease"),
+    [
+        pytest.param(2000, 6, SHORT_LEASE, id="short"),
+        pytest.param(100_000, 45, None, id="long", marks=[pytest.mark.chaos, pytest.mark.timeout(900)]),
+    ],
+)
+def test_no_acknowledged_write_is_lost_and_the_last_wins(tmp_path, on_sqlite, writes, kills, lease):
+    assert write_under_kills(tmp_path, writes, kills, on_sqlite, lease=lease) == ([], kills // 3)
 
 
 @pytest.fixture

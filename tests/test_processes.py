@@ -15,7 +15,13 @@ from cachelayer import Cache
 from cachelayer.core.leases import LEASE_SECONDS
 from cachelayer_conformance.races import PATIENCE, eventually, results, start
 from tests.support.deployments import Cluster, Memcached, Sentinel
+from tests.support.processes import SHORT_LEASE
 from tests.support.workers import Site, Worker
+
+SHORT_AND_DEFAULT_LEASE = pytest.mark.parametrize(
+    "lease",
+    [pytest.param(SHORT_LEASE, id="short"), pytest.param(None, id="default", marks=pytest.mark.chaos)],
+)
 
 
 @pytest.fixture
@@ -25,8 +31,9 @@ def site(tmp_path):
 
 @pytest.fixture
 def workers(server, site, is_async, namespace, cleanup):
-    def launch(count):
-        launched = [Worker(server.url, site, is_async, namespace=namespace, timeout=5) for _ in range(count)]
+    def launch(count, lease=None):
+        options = {"namespace": namespace, "timeout": 5}
+        launched = [Worker(server.url, site, is_async, lease, **options) for _ in range(count)]
         for worker in launched:
             cleanup.callback(worker.kill)
         return launched
@@ -45,11 +52,12 @@ def stampede(site, workers):
     return loader
 
 
-def test_four_processes_load_once_even_if_it_takes_longer_than_a_lease(site, workers):
-    four = workers(4)
+@SHORT_AND_DEFAULT_LEASE
+def test_four_processes_load_once_even_if_it_takes_longer_than_a_lease(site, workers, lease):
+    four = workers(4, lease)
     stampede(site, four)
     began = time.monotonic()
-    eventually(lambda: time.monotonic() > began + LEASE_SECONDS + 0.5)
+    eventually(lambda: time.monotonic() > began + (lease or LEASE_SECONDS) + 0.5)
     site.open_gate()
     assert [worker.ask("end") for worker in four] == [["old"] * 50] * 4
     assert len(site.loaders()) == 1
@@ -64,8 +72,9 @@ def check_takeover(site, three):
     assert len(site.loaders()) == 2
 
 
-def test_one_other_process_takes_over_from_a_killed_one_within_three_seconds(site, workers):
-    check_takeover(site, workers(3))
+@SHORT_AND_DEFAULT_LEASE
+def test_one_other_process_takes_over_from_a_killed_one_within_three_seconds(site, workers, lease):
+    check_takeover(site, workers(3, lease))
 
 
 def test_waiters_load_for_themselves_if_the_server_dies(site, workers, server):
@@ -198,15 +207,16 @@ def test_an_unchosen_memory_backend_is_logged_once():
 
 @pytest.mark.parametrize("kind", ["sentinel", "cluster", "memcached"])
 class TestOnSeveralServers:
-    def launch(self, url, site, is_async, namespace, cleanup):
-        launched = [Worker(url, site, is_async, namespace=namespace, timeout=2) for _ in range(3)]
+    def launch(self, url, site, is_async, namespace, cleanup, lease=None):
+        launched = [Worker(url, site, is_async, lease, namespace=namespace, timeout=2) for _ in range(3)]
         for worker in launched:
             cleanup.callback(worker.kill)
         return launched
 
-    def test_one_load_and_one_takeover(self, request, kind, site, is_async, namespace, cleanup):
+    @SHORT_AND_DEFAULT_LEASE
+    def test_one_load_and_one_takeover(self, request, kind, site, is_async, namespace, cleanup, lease):
         url = request.getfixturevalue(f"shared_{kind}").url
-        check_takeover(site, self.launch(url, site, is_async, namespace, cleanup))
+        check_takeover(site, self.launch(url, site, is_async, namespace, cleanup, lease))
 
     def test_the_server_with_the_lease_is_killed_during_a_stampede(
         self, kind, site, is_async, namespace, cleanup
@@ -256,7 +266,8 @@ def test_a_child_forked_inside_a_deferred_block_invalidates_at_once(open_cache, 
     assert cache.get("key") is None
 
 
-def test_a_load_left_on_a_loop_that_stands_still_is_taken_over(open_cache, server):
+def test_a_load_left_on_a_loop_that_stands_still_is_taken_over(open_cache, server, monkeypatch):
+    monkeypatch.setattr("cachelayer.core.leases.LEASE_SECONDS", SHORT_LEASE)
     here, there = open_cache(server.url), open_cache(server.url)
 
     async def hang():

@@ -58,4 +58,5 @@ def test_a_half_second_ttl_expires_on_time(cache, other):
         if values == (None, None):
             break
         assert asked < stored + 0.502
+        time.sleep(0.002)
     assert time.monotonic() >= began + 0.45  # Jitter takes a tenth at most.

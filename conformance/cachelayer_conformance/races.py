@@ -10,10 +10,11 @@ PATIENCE = 20
 
 
 def eventually(condition, within=PATIENCE):
-    deadline = time.monotonic() + within
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.002)
+        waited = time.monotonic() - began
+        assert waited < within, "the condition never held"
+        time.sleep(0.002 if waited < 0.2 else 0.01)
     return result
 
 

@@ -39,10 +39,11 @@ def open_writes(cache, directory, save_many, **options):
 
 
 class App:
-    def __init__(self, url, directory, seed, has_local_tier, guard_off):
+    def __init__(self, url, directory, seed, has_local_tier, guard_off, rest):
         logging.disable()
         journal = guard_off and guard_off()
         self._directory, self._seed, self._has_local_tier = directory, seed, has_local_tier
+        self._rest = rest
         self._recorder, self._pid, self._numbers = Recorder(directory), os.getpid(), count()
         self.cache = Cache(
             url, timeout=0.25, max_staleness=MAX_STALENESS, local_entries=1000 * has_local_tier
@@ -128,7 +129,7 @@ class App:
             if was_down or link.down or link.errors != errors:
                 self._record(Kind.TROUBLE, 0, 0, 0, began)
             if luck > 0.9:
-                await _result((asyncio.sleep if is_async else time.sleep)(0.0002))
+                await _result((asyncio.sleep if is_async else time.sleep)(self._rest))
 
 
 async def _result(value):

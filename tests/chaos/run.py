@@ -1,6 +1,5 @@
 """One seeded run. The seed fixes the faults and each caller's choices, but not how they interleave."""
 
-import multiprocessing
 import random
 import sqlite3
 import time
@@ -15,8 +14,7 @@ from tests.chaos.app import open_writes, serve
 from tests.chaos.checker import breaches
 from tests.chaos.faults import WORLDS
 from tests.chaos.history import ROWS, Kind, count_events, read_events
-
-_processes = multiprocessing.get_context("spawn")
+from tests.support.processes import processes
 
 
 class Result(NamedTuple):
@@ -25,8 +23,11 @@ class Result(NamedTuple):
     faults: Counter
 
 
-def run_chaos(backend, directory, seed, is_enough, faults=None, guard_off=None, calm=(0.5, 2.5)):
-    """`is_enough` gets the number of operations, and a function that gives the result so far."""
+def run_chaos(backend, directory, seed, is_enough, faults=None, guard_off=None, calm=(0.5, 2.5), rest=0.0002):
+    """`is_enough` gets the number of operations, and a function that gives the result so far.
+
+    `calm` is the range of seconds between faults. A caller sleeps for `rest` after one operation in ten.
+    """
     with closing(sqlite3.connect(directory / "database")) as db, db:
         db.executescript("PRAGMA journal_mode = WAL; CREATE TABLE row (key INTEGER PRIMARY KEY, version)")
         db.execute("CREATE TABLE saved (key INTEGER PRIMARY KEY, value)")
@@ -42,8 +43,8 @@ def run_chaos(backend, directory, seed, is_enough, faults=None, guard_off=None, 
         )
 
     def launch(index):
-        arguments = world.url, directory, f"{seed} {next(seeds)}", index != 1, guard_off
-        (process := _processes.Process(target=serve, args=arguments, daemon=True)).start()
+        arguments = world.url, directory, f"{seed} {next(seeds)}", index != 1, guard_off, rest
+        (process := processes.Process(target=serve, args=arguments, daemon=True)).start()
         return process
 
     def restart(index):

@@ -1,4 +1,5 @@
 import time
+from itertools import count
 
 import pytest
 
@@ -6,13 +7,22 @@ from tests.chaos import guards
 from tests.chaos.faults import WORLDS
 from tests.chaos.run import run_chaos
 
+# One run at a time, since each keeps four processes busy.
+pytestmark = pytest.mark.xdist_group("checker")
+KINDS = "READ", "LOAD", "DELIVERED", "PUT"
+
 
 @pytest.mark.parametrize("backend", WORLDS)
 def test_the_promises_hold_through_each_kind_of_fault(backend, tmp_path):
-    rounds = iter(range(len(WORLDS[backend].faults), -1, -1))
-    result = run_chaos(backend, tmp_path, 1, lambda *_: not next(rounds), calm=(0.3, 0.8))
+    """The callers rest often, to leave the cores to other tests. In `make chaos` they run at full speed."""
+    rounds = count()
+
+    def is_enough(_, so_far):
+        return next(rounds) >= len(WORLDS[backend].faults) and so_far().kinds.keys() >= set(KINDS)
+
+    result = run_chaos(backend, tmp_path, 1, is_enough, calm=(0.3, 0.8), rest=0.02)
     assert (result.breaches[:3], set(result.faults)) == ([], set(WORLDS[backend].faults))
-    assert min(result.kinds[kind] for kind in ("READ", "LOAD", "DELIVERED", "PUT")) > 0
+    assert min(result.kinds[kind] for kind in KINDS) > 0
 
 
 @pytest.mark.parametrize(
@@ -21,7 +31,7 @@ def test_the_promises_hold_through_each_kind_of_fault(backend, tmp_path):
         (guards.no_flights, 1, "memory", ()),
         (guards.no_leases, 1, "redis", ()),
         (guards.no_check_of_fills, 2, "redis", ()),
-        (guards.no_check_of_joiners, 2, "redis", ()),
+        pytest.param(guards.no_check_of_joiners, 2, "redis", (), marks=pytest.mark.chaos),  # A rare race.
         (guards.no_inherited_tags, 2, "memory", ()),
         (guards.no_check_of_the_server, 2, "redis", ["restore_snapshot_unseen"]),
         (guards.no_following, 3, "redis", ()),

@@ -1,7 +1,6 @@
 """Write-behind into a real SQLite database, while writers, flushers and Redis are killed at random."""
 
 import logging
-import multiprocessing
 import random
 import sqlite3
 import time
@@ -9,12 +8,11 @@ from contextlib import closing
 
 from cachelayer import BackendUnavailable, Cache, WriteBehind
 from cachelayer_conformance.races import eventually
+from tests.support.processes import processes, set_leases
 from tests.support.servers import RedisServer
 
 WRITERS = 4
 HOT_KEYS = 10
-
-_processes = multiprocessing.get_context("spawn")
 
 
 def connect(path):
@@ -37,9 +35,10 @@ def open_rows(cache, journal, database):
     return WriteBehind(cache, "rows", load=str, save_many=save_many, **options)
 
 
-def _write(writer, acknowledged, allowed, total, url, *where):
+def _write(writer, acknowledged, allowed, total, lease, url, *where):
     """Each process is a flusher too."""
     logging.disable()
+    set_leases(lease)
     rows = open_rows(Cache(url, timeout=5), *where)
     while (number := acknowledged[writer]) < total:
         try:
@@ -53,18 +52,18 @@ def _write(writer, acknowledged, allowed, total, url, *where):
     rows.run()
 
 
-def write_under_kills(directory, writes, kills, on_sqlite=False, seed=0):
+def write_under_kills(directory, writes, kills, on_sqlite=False, seed=0, lease=None):
     """Return the keys whose saved value isn't the last acknowledged, and how often Redis was killed."""
     chance, each, database, redis_kills = random.Random(seed), writes // WRITERS, directory / "database", 0
     with connect(database) as db:
         db.executescript("PRAGMA journal_mode = WAL; CREATE TABLE rows (key TEXT PRIMARY KEY, value INTEGER)")
-    acknowledged, allowed = _processes.RawArray("q", WRITERS), _processes.RawValue("q")
+    acknowledged, allowed = processes.RawArray("q", WRITERS), processes.RawValue("q")
     with RedisServer("--appendonly", "yes", "--appendfsync", "always") as server:
         where = server.url, f"sqlite:///{directory}/journal" if on_sqlite else None, database
 
         def launch(writer):
-            process = _processes.Process(
-                target=_write, args=(writer, acknowledged, allowed, each, *where), daemon=True
+            process = processes.Process(
+                target=_write, args=(writer, acknowledged, allowed, each, lease, *where), daemon=True
             )
             process.start()
             return process
@@ -90,7 +89,7 @@ def write_under_kills(directory, writes, kills, on_sqlite=False, seed=0):
         finally:
             for process in writers:
                 process.kill(), process.join()
-        with Cache(server.url) as cache, open_rows(cache, *where[1:]) as rows:
+        with Cache(server.url, timeout=5) as cache, open_rows(cache, *where[1:]) as rows:
             assert rows.flush(120)
     expected = {key_of(writer, number): number for writer in range(WRITERS) for number in range(each)}
     with connect(database) as db:

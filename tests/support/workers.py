@@ -1,13 +1,13 @@
 """An application in a process of its own. Its database, its load counter and its gate are files."""
 
 import asyncio
-import multiprocessing
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from cachelayer import Cache
 from cachelayer_conformance.races import PATIENCE, eventually, waits_for_lease
+from tests.support.processes import processes, set_leases
 
 
 class Site:
@@ -39,7 +39,8 @@ class Site:
         return value
 
 
-def _serve(pipe, url, site, is_async, options):
+def _serve(pipe, url, site, is_async, lease, options):
+    set_leases(lease)
     cache = Cache(url, **options)
     decorate = cache.cached(60, tags=["page:{number}"], name="page")
 
@@ -75,11 +76,10 @@ def _serve(pipe, url, site, is_async, options):
 
 
 class Worker:
-    def __init__(self, url, site, is_async, **options):
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self.process = context.Process(
-            target=_serve, args=(theirs, url, site, is_async, options), daemon=True
+    def __init__(self, url, site, is_async, lease=None, **options):
+        self._pipe, theirs = processes.Pipe()
+        self.process = processes.Process(
+            target=_serve, args=(theirs, url, site, is_async, lease, options), daemon=True
         )
         self.process.start()
         theirs.close()

@@ -1,10 +1,10 @@
 import asyncio
-import multiprocessing
 
 import pytest
 
 from cachelayer_conformance.faces import LoopThread
 from cachelayer_conformance.races import PATIENCE
+from tests.support.processes import processes
 
 ON_REDIS = ["redis", "sentinel", "cluster"]
 
@@ -26,7 +26,6 @@ def call(is_async, cleanup):
 @pytest.fixture(scope="session")
 def four_processes():
     """Run a function in four processes at once. It gets a barrier first."""
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, context.Pool(4) as pool:
+    with processes.Manager() as manager, processes.Pool(4) as pool:
         barrier = manager.Barrier(4, timeout=PATIENCE)
         yield lambda function, *args: pool.starmap(function, [(barrier, *args)] * 4, chunksize=1)

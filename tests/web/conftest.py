@@ -8,6 +8,7 @@ import pytest
 from selenium import webdriver
 
 from cachelayer_conformance.races import PATIENCE
+from tests.support.ports import free_port
 from tests.support.web_servers import EXAMPLE, chromium_options, gunicorn
 from tests.web import django_project
 from tests.web.sites import FRAMEWORKS
@@ -122,5 +123,6 @@ def chromium(tmp_path):
     for option in chromium_options(tmp_path / "profile"):
         options.add_argument(option)
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
+    service = webdriver.ChromeService(shutil.which("chromedriver"), port=free_port())
+    with webdriver.Chrome(options, service) as browser:
         yield browser

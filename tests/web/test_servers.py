@@ -18,6 +18,7 @@ SERVERS = {
     "django": lambda: gunicorn("tests.web.served:app()", "--preload"),
 }
 FORM = {"Content-Type": "application/x-www-form-urlencoded"}
+pytestmark = pytest.mark.xdist_group("web servers")  # Groups start first, and run one test at a time.
 
 
 def concurrently(function, items):
