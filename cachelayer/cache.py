@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from copy import copy as shallow_copy
 from typing import Any, ClassVar, Never, Self, TypeVar, Unpack
 
 from cachelayer.backend import EVERYTHING, run
@@ -14,6 +15,7 @@ from cachelayer.core.engine import Engine
 from cachelayer.core.invalidation import invalidate
 from cachelayer.core.link import log
 from cachelayer.core.names import tag_names
+from cachelayer.core.scopes import Scope, frozen_scope
 from cachelayer.core.stats import Stats, collect
 from cachelayer.strategies import by_key
 from cachelayer.strategies.batch import BatchFunction
@@ -37,6 +39,9 @@ class Cache:
     `local_entries` (100,000), `local_bytes` ("64MiB"), `timeout` (0.5), `max_staleness` (1),
     `outage_ttl`, `jitter` (0.1), `max_concurrent`, `max_queued` (100), `bus`, `pickle_secret` and `enabled`.
 
+    `scope` is a function of no arguments, such as one that gives the current tenant. Callers share a value
+    only if it gives them the same. `version` names the release, in place of a fingerprint of the app's files.
+
     Every method that invalidates returns whether the server took the invalidation. With `wait=True` it
     returns once no process can serve the old values, or raises `BackendUnavailable`.
     """
@@ -52,7 +57,8 @@ class Cache:
     ) -> None:
         global _warned_of_memory
         self._engine = Engine(resolve(url, options), clock or Cache._default_clock[0])
-        self.aio = AsyncCache(self._engine)
+        self._scope = frozen_scope(self._engine.settings.scope.of_values)
+        self.aio = AsyncCache(self._engine, self._scope)
         if not (self._engine.settings.url_chosen or _warned_of_memory):
             _warned_of_memory = True
             log.warning(
@@ -63,6 +69,12 @@ class Cache:
     def from_config(cls, source: str | os.PathLike[str] | Mapping[str, Any]) -> Self:
         """Make a cache from a TOML file or a mapping."""
         return cls(**read_config(source))
+
+    def _without_scope(self) -> Self:
+        """The same cache, for keys that already say whose they are."""
+        other = shallow_copy(self)
+        other._scope, other.aio = None, AsyncCache(self._engine, None)
+        return other
 
     def cached(
         self,
@@ -124,18 +136,18 @@ class Cache:
 
     def get(self, key: object, default: Any = None) -> Any:
         """The key's value, or `default`."""
-        engine, frozen = self._engine, by_key.local_key(key)
+        engine, frozen = self._engine, by_key.local_key(key, self._scope)
         if entry := engine.local.hit(engine.by_key, frozen):
             return entry.take()
         return run(by_key.get(engine, engine.blocking, frozen, default))
 
     def get_many(self, keys: Iterable[K]) -> dict[K, Any]:
         """The values of those keys that have one."""
-        return run(by_key.get_many(self._engine, self._engine.blocking, keys))
+        return run(by_key.get_many(self._engine, self._engine.blocking, self._scope, keys))
 
     def get_or_load(self, key: object, loader: Callable[[], T], ttl: Ttl, tags: Iterable[str] = ()) -> T:
         """The key's value. If it has none, one caller among all processes runs `loader`."""
-        engine, frozen = self._engine, by_key.local_key(key)
+        engine, frozen = self._engine, by_key.local_key(key, self._scope)
         if entry := engine.local.hit(engine.by_key, frozen):
             return entry.take()  # type: ignore[no-any-return]
         return run(by_key.get_or_load(engine, engine.blocking, frozen, loader, ttl, tags))  # type: ignore[no-any-return]
@@ -144,14 +156,18 @@ class Cache:
         self, key: object, value: object, ttl: Ttl, tags: Iterable[str] = (), *, wait: bool = False
     ) -> bool:
         """Replace the key's value in every process."""
-        return run(by_key.set_many(self._engine, self._engine.blocking, [(key, value)], ttl, tags, wait))
+        return run(
+            by_key.set_many(self._engine, self._engine.blocking, self._scope, [(key, value)], ttl, tags, wait)
+        )
 
     def set_many(
         self, mapping: Mapping[Any, Any], ttl: Ttl, tags: Iterable[str] = (), *, wait: bool = False
     ) -> bool:
         """`set` for each item."""
         return run(
-            by_key.set_many(self._engine, self._engine.blocking, by_key.items_of(mapping), ttl, tags, wait)
+            by_key.set_many(
+                self._engine, self._engine.blocking, self._scope, by_key.items_of(mapping), ttl, tags, wait
+            )
         )
 
     def delete(self, key: object, *, wait: bool = False) -> bool:
@@ -202,22 +218,22 @@ class Cache:
 class AsyncCache:
     """`Cache`'s methods, awaited."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, scope: Scope | None) -> None:
+        self._engine, self._scope = engine, scope
 
     async def get(self, key: object, default: Any = None) -> Any:
-        engine, frozen = self._engine, by_key.local_key(key)
+        engine, frozen = self._engine, by_key.local_key(key, self._scope)
         if entry := engine.local.hit(engine.by_key, frozen):
             return entry.take()
         return await by_key.get(engine, engine.asyncio, frozen, default)
 
     async def get_many(self, keys: Iterable[K]) -> dict[K, Any]:
-        return await by_key.get_many(self._engine, self._engine.asyncio, keys)
+        return await by_key.get_many(self._engine, self._engine.asyncio, self._scope, keys)
 
     async def get_or_load(
         self, key: object, loader: Callable[[], Awaitable[T]], ttl: Ttl, tags: Iterable[str] = ()
     ) -> T:
-        engine, frozen = self._engine, by_key.local_key(key)
+        engine, frozen = self._engine, by_key.local_key(key, self._scope)
         if entry := engine.local.hit(engine.by_key, frozen):
             return entry.take()  # type: ignore[no-any-return]
         return await by_key.get_or_load(engine, engine.asyncio, frozen, loader, ttl, tags)  # type: ignore[no-any-return]
@@ -225,13 +241,15 @@ class AsyncCache:
     async def set(
         self, key: object, value: object, ttl: Ttl, tags: Iterable[str] = (), *, wait: bool = False
     ) -> bool:
-        return await by_key.set_many(self._engine, self._engine.asyncio, [(key, value)], ttl, tags, wait)
+        return await by_key.set_many(
+            self._engine, self._engine.asyncio, self._scope, [(key, value)], ttl, tags, wait
+        )
 
     async def set_many(
         self, mapping: Mapping[Any, Any], ttl: Ttl, tags: Iterable[str] = (), *, wait: bool = False
     ) -> bool:
         return await by_key.set_many(
-            self._engine, self._engine.asyncio, by_key.items_of(mapping), ttl, tags, wait
+            self._engine, self._engine.asyncio, self._scope, by_key.items_of(mapping), ttl, tags, wait
         )
 
     async def delete(self, key: object, *, wait: bool = False) -> bool:

@@ -1,13 +1,15 @@
 """Settings from arguments, the URL's query and the environment, in that order of precedence."""
 
+import inspect
 import os
+import pkgutil
 import re
 import tomllib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from cachelayer.backend import BOOLEANS, Address, Backend
 from cachelayer.errors import ConfigError
@@ -32,6 +34,17 @@ class Options(TypedDict, total=False):
     bus: str
     pickle_secret: str | bytes
     enabled: bool | str
+    version: int | str | None
+    scope: Callable[[], object] | str | None
+
+
+class Scopes(NamedTuple):
+    """The functions whose results separate entries. They differ where a framework adds its language."""
+
+    of_values: Callable[[], object] | None = None
+    """For the by-key methods and tables."""
+    of_results: Callable[[], object] | None = None
+    """For cached functions and views."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +65,8 @@ class Settings:
     max_queued: int | None = None
     bus: Address | Literal["tracking"] | None = None
     enabled: bool = True
+    version: str | None = None
+    scope: Scopes = field(default_factory=Scopes)
     pickle_secret: bytes | None = field(default=None, repr=False)
 
 
@@ -94,6 +109,36 @@ def _to_secret(secret: object, option: str) -> bytes:
     raise ConfigError(f"{option} must be text or bytes, at least 16 long")
 
 
+def _to_version(version: object, option: str) -> str | None:
+    """An empty one, as from a variable that the deploy didn't set, must not make all releases alike."""
+    if isinstance(version, bool) or not isinstance(version, int | str):
+        raise ConfigError(f"{option} must be text or a whole number, such as the id of the deployed commit")
+    return str(version).strip() or None
+
+
+def read_scope(scope: Any, option: str) -> Scopes:
+    if isinstance(scope, Scopes):
+        return scope
+    problem = f"{option} must be a plain function of no arguments, or its path, such as 'app.tenants.current'"
+    try:
+        function = pkgutil.resolve_name(scope) if isinstance(scope, str) else scope
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"{problem}: {error}") from None
+    if not takes_arguments(function, 0) or inspect.iscoroutinefunction(function):
+        raise ConfigError(problem)
+    return Scopes(function, function)
+
+
+def takes_arguments(function: Any, count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except TypeError:
+        return False
+    except ValueError:  # Some built-ins have no signature.
+        pass
+    return True
+
+
 _READERS: dict[str, Callable[[object, str], Any]] = {
     "namespace": _to_namespace,
     "local_entries": to_count,
@@ -107,6 +152,8 @@ _READERS: dict[str, Callable[[object, str], Any]] = {
     "bus": _to_bus,
     "pickle_secret": _to_secret,
     "enabled": _to_flag,
+    "version": _to_version,
+    "scope": read_scope,
 }
 
 

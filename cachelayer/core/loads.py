@@ -1,6 +1,7 @@
 """The load that the running code belongs to, and the tags that it gathers."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
 from math import inf
@@ -55,6 +56,22 @@ def inherit(names: tuple[bytes, ...], vouched: bool = True) -> None:
 def note_makeshift() -> None:
     if load := current_load():
         load.inherited.add(MAKESHIFT)
+
+
+@contextmanager
+def untracked() -> Iterator[None]:
+    """What the block reads from a cache is no dependency of the running load."""
+    outer = current_load()
+    if outer is None:
+        yield
+        return
+    running.add(part := Load(outer.source, outer.tier, None, set(), outer, (), None))
+    token = current.set(part)
+    try:
+        yield
+    finally:
+        running.discard(part)
+        current.reset(token)
 
 
 def context_of_its_own() -> Context:

@@ -1,7 +1,7 @@
 """The flows behind the by-key methods."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from cachelayer.backend import BARRIER, EVERYTHING, Write
 from cachelayer.core import loads
@@ -13,18 +13,39 @@ from cachelayer.core.keys import PLAIN, freeze_argument
 from cachelayer.core.names import check_entry_tags, key_name, tag_name
 from cachelayer.core.reading import look_up, look_up_many, read
 from cachelayer.core.runtime import Runtime
+from cachelayer.core.scopes import Scope
 from cachelayer.errors import BackendUnavailable, ConfigError, UncacheableArgument
 
+_SCOPED = "scoped"
+"""Stands where another frozen key has its type."""
 
-def local_key(key: object) -> Hashable:
-    return (
-        key if type(key) in PLAIN else freeze_argument(key, "the key", "Use a string, a number or a tuple.")
-    )
+
+class ScopedKey(NamedTuple):
+    """A key that brings its own scope."""
+
+    key: str
+    scope: Scope
+
+
+def local_key(key: object, scope: Scope | None = None) -> Hashable:
+    if type(key) is ScopedKey:
+        key, scope = key
+    if type(key) not in PLAIN:
+        key = freeze_argument(key, "the key", "Use a string, a number or a tuple.")
+    return (_SCOPED, scope(), key) if scope else key
 
 
 def call_for(engine: Engine, frozen: Hashable, tags: Iterable[bytes] = ()) -> Call:
+    """A scoped key has a name of its own, so a `set` leaves other scopes alone. The bare key's name covers
+    it too, so a `delete` reaches them all."""
     name = key_name(frozen)
+    if (bare := _without_scope(frozen)) is not frozen:
+        tags = key_name(bare), *tags
     return Call(name, b"", (name, EVERYTHING, *tags), 1, engine.by_key, frozen)
+
+
+def _without_scope(frozen: Hashable) -> Hashable:
+    return frozen[2] if type(frozen) is tuple and frozen[0] == _SCOPED else frozen
 
 
 def _tag_names(tags: Iterable[str]) -> list[bytes]:
@@ -46,12 +67,14 @@ async def get(engine: Engine, runtime: Runtime, frozen: Hashable, default: Any) 
     return outcome.value
 
 
-async def get_many(engine: Engine, runtime: Runtime, keys: Iterable[Any]) -> dict[Any, Any]:
+async def get_many(
+    engine: Engine, runtime: Runtime, scope: Scope | None, keys: Iterable[Any]
+) -> dict[Any, Any]:
     keys = list(listed(keys))
     values, missing = {}, []
     asked: dict[Any, Hashable] = {}
     for index, key in enumerate(keys):
-        frozen = local_key(key)
+        frozen = local_key(key, scope)
         if not isinstance(key, Hashable) or asked.setdefault(key, frozen) != frozen:
             raise UncacheableArgument(
                 "get_many's keys must be fit for one dict: not a list, nor both 1 and True"
@@ -86,6 +109,7 @@ async def get_or_load(
 async def set_many(
     engine: Engine,
     runtime: Runtime,
+    scope: Scope | None,
     items: Iterable[tuple[Any, Any]],
     ttl: Ttl,
     tags: Iterable[str],
@@ -94,7 +118,7 @@ async def set_many(
     """Everything is encoded first, so a bad value changes nothing."""
     policy, names, writes = Policy(read_ttl(ttl)), _tag_names(tags), []
     for key, value in items:
-        call = call_for(engine, local_key(key), names)
+        call = call_for(engine, local_key(key, scope), names)
         payload = engine.codec.encode(value, call, "set()")
         fits = len(payload) <= engine.backend.max_value_bytes
         life = engine.jittered(policy.seconds(value))
@@ -113,4 +137,5 @@ def items_of(mapping: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
 
 
 async def delete_many(engine: Engine, runtime: Runtime, keys: Iterable[Any], wait: bool) -> bool:
-    return await invalidate(engine, runtime, [key_name(local_key(key)) for key in listed(keys)], wait)
+    names = [key_name(_without_scope(local_key(key))) for key in listed(keys)]
+    return await invalidate(engine, runtime, names, wait)

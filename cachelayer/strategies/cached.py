@@ -15,7 +15,9 @@ from cachelayer.core.keys import digest, freeze
 from cachelayer.core.loading import reload
 from cachelayer.core.names import call_name, function_name, tag_name
 from cachelayer.core.reading import read
+from cachelayer.core.release import release_of
 from cachelayer.core.runtime import Runtime
+from cachelayer.core.scopes import frozen_scope
 from cachelayer.core.stats import Stats, sum_up
 from cachelayer.errors import ConfigError
 from cachelayer.strategies.identity import Identity, fingerprint_of, identify
@@ -62,7 +64,8 @@ class CachedFunction:
         self._engine, self._function, self._shards = engine, function, options.shards
         self._is_async = is_async(function)
         self._parameters = Parameters(function, identity.name)
-        self._keying = keying = Keying(self._parameters, options.ignore, key)
+        scope = frozen_scope(engine.settings.scope.of_results)
+        self._keying = keying = Keying(self._parameters, options.ignore, key, scope)
         tags = self._tags(options)
         self._tagger = make_tagger(keying, tags) if tags else None
         self._policy = policy = options.policy_for(identity.name, borrows=bool(keying.ignored or key))
@@ -76,10 +79,11 @@ class CachedFunction:
             self._fallback, _ = self._parameters.adapt(options.fallback, "fallback")
         self._name = function_name(identity.name)
         self._look_up = stacked_look_up(function, keying) if is_stacked(function) else keying.look_up
-        self._has_facet = is_stacked(function) or keying.unkeyed_owner is not None
+        self._has_facet = is_stacked(function) or keying.has_facet
         # Entries made under other options can't be trusted to mean the same.
         meaning = options.version, keying.ignored, ages, *map(fingerprint_of, (key, tags, policy.when))
-        self._variant = digest((*identity.fingerprint, freeze(meaning), self._kind), 6)
+        release = release_of(engine.settings, function)
+        self._variant = digest((*identity.fingerprint, freeze(meaning), release, self._kind), 6)
         self._source, earlier = engine.register(Source(identity.name, options.copy), self._variant, identity)
         identity.check_same(cast(Identity, earlier))
 
@@ -186,7 +190,7 @@ class CachedFunction:
         return pinned(call, key, self._look_up, not self._policy.borrows, self._source.name)
 
     def _call(self, local_key: Any, arguments: Arguments) -> Call:
-        """A facet, such as the subclass, tells values apart without hiding them from an invalidation."""
+        """A facet, such as the scope, tells values apart without hiding them from an invalidation."""
         key, variant = local_key, self._variant
         if self._has_facet:
             key, facet = local_key

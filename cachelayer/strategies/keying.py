@@ -5,6 +5,7 @@ from inspect import Parameter
 from typing import Any
 
 from cachelayer.core.keys import PLAIN, UNKEYABLE, freeze, freeze_argument
+from cachelayer.core.scopes import Scope
 from cachelayer.errors import ConfigError
 from cachelayer.strategies.parameters import Arguments, Parameters
 
@@ -15,7 +16,9 @@ DEFAULT = ("default",)
 
 
 class Keying:
-    def __init__(self, parameters: Parameters, ignore: Iterable[str], key: Key) -> None:
+    def __init__(
+        self, parameters: Parameters, ignore: Iterable[str], key: Key, scope: Scope | None = None
+    ) -> None:
         if isinstance(ignore, str) or not isinstance(ignore, Iterable):
             raise ConfigError("ignore must be a list of parameter names, such as ignore=['db']")
         self.parameters = parameters
@@ -46,6 +49,8 @@ class Keying:
             )
         self.unkeyed_owner = owner if key or owner in self.ignored else None
         """Each subclass still keeps values of its own."""
+        self.scope = scope
+        self.has_facet = bool(self.unkeyed_owner or scope)
 
     def local_key(self, arguments: Arguments) -> Hashable:
         """The frozen arguments. The compiled wrapper computes the same, faster."""
@@ -60,10 +65,12 @@ class Keying:
         """What the compiled wrapper passes on after a miss."""
         arguments = self.parameters.bind(args, kwargs)
         key = self.local_key(arguments)
+        if not self.has_facet:
+            return key, arguments
+        owner: Any = None
         if self.unkeyed_owner:
-            owner: Any = arguments[0] if self.unkeyed_owner == "cls" else type(arguments[0])
-            key = key, owner
-        return key, arguments
+            owner = arguments[0] if self.unkeyed_owner == "cls" else type(arguments[0])
+        return (key, (owner, self.scope()) if self.scope else owner), arguments
 
     def _freeze(self, parameter: Parameter, value: Any) -> Hashable:
         if value is parameter.default and has_unkeyable_default(parameter):

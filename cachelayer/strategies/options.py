@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cachelayer.config import reject_unknown
+from cachelayer.config import reject_unknown, takes_arguments
 from cachelayer.core.admission import make_limit
 from cachelayer.core.breaker import CircuitBreaker, to_catch
 from cachelayer.core.calls import Policy, Ttl, read_ttl
@@ -99,16 +99,6 @@ def checked_ttl(ttl: Ttl) -> float | Callable[[Any], Any]:
 
 def is_async(function: object) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-
-
-def takes_arguments(function: Any, count: int) -> bool:
-    try:
-        inspect.signature(function).bind(*[None] * count)
-    except TypeError:
-        return False
-    except ValueError:  # Some built-ins have no signature.
-        pass
-    return True
 
 
 def _check_takes_result(function: object, option: str) -> None:

@@ -27,7 +27,9 @@ def pinned(call: partial[Any], key: Hashable, look_up: LookUp, copies: bool, nam
 
     def checked(result: Any = None) -> Any:
         if look_up(*spread(kept))[0] != key:
-            raise UncacheableArgument(f"an argument of {name} was changed while a refresh was using it")
+            raise UncacheableArgument(
+                f"an argument of {name}, or the scope, was changed while a refresh was using it"
+            )
         return result
 
     async def checked_later(result: Awaitable[Any]) -> Any:

@@ -5,7 +5,8 @@ during a load: it is fetched again afterwards, so that an invalidation in betwee
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
@@ -20,6 +21,7 @@ from cachelayer.core.link import OnceAMinute, log
 from cachelayer.core.loads import MAKESHIFT, current_load, note_makeshift
 from cachelayer.core.reading import Declined, deliver, look_up, obtain
 from cachelayer.core.runtime import Runtime, Signal
+from cachelayer.core.scopes import frozen_scope
 from cachelayer.errors import ConfigError, LoadTimeout, Overloaded, UncacheableArgument, UncacheableValue
 
 Loader = Callable[[], Any]
@@ -58,6 +60,7 @@ class Shield:
         self._patient = replace(policy, borrows=True, refreshes=True)
         self._impatient = replace(self._patient, waits=False)
         self._logging = OnceAMinute()
+        self._scope = frozen_scope(engine.settings.scope.of_results) or (lambda: None)
 
     async def read(
         self, runtime: Runtime, call: Call, loader: Loader, pin: Callable[[], Loader], fallback: Loader | None
@@ -102,9 +105,8 @@ class Shield:
             is_inline = background.was_cut_short(mine) or self._policy.borrows
             try:
                 if not is_inline:
-                    runtime.spawn(
-                        self._refresh(runtime, mine, call, pin(), policy), partial(background.end, mine)
-                    )
+                    flow = self._refresh_in_scope(self._scope(), runtime, mine, call, pin(), policy)
+                    runtime.spawn(flow, partial(background.end, mine))
                 else:
                     await self._refresh(runtime, mine, call, loader, policy)
                     background.end(mine)
@@ -127,6 +129,16 @@ class Shield:
         except Overloaded as error:
             self._log(call, "its refresh was put off", error)
             return None
+
+    async def _refresh_in_scope(
+        self, scope: Hashable, runtime: Runtime, job: Job, call: AgingCall, loader: Loader, policy: Policy
+    ) -> None:
+        """A scope that is kept in a thread doesn't reach the background. The next caller then refreshes."""
+        is_same = False
+        with suppress(Exception):
+            is_same = self._scope() == scope
+        if is_same:
+            await self._refresh(runtime, job, call, loader, policy)
 
     async def _refresh(
         self, runtime: Runtime, job: Job, call: AgingCall, loader: Loader, policy: Policy

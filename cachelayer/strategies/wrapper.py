@@ -68,6 +68,8 @@ def _compile(
     parameters, keyed = keying.parameters, [parameter.name for parameter in keying.keyed]
     arguments = "(" + "".join(f"{name}, " for name in parameters.names) + ")"
     facet = {None: "None", "self": "_cl_type(self)", "cls": "cls"}[keying.unkeyed_owner]
+    if keying.scope:
+        facet = f"({facet}, _cl_scope())"
     text = template.format(
         async_="async " * is_async,
         await_="await " * is_async,
@@ -79,13 +81,14 @@ def _compile(
         else f"({', '.join(map(_frozen, keying.keyed))})",
         arguments=arguments,
         facet=facet,
-        add_facet=f"_cl_key = _cl_key, {facet}" if keying.unkeyed_owner else "",
+        add_facet=f"_cl_key = _cl_key, {facet}" if keying.has_facet else "",
     )
     defaults |= {p.name: p.default for p in parameters.all if p.default is not p.empty}
     helpers |= {
         "running": loads.running,
         "load": loads.current.get,
         "local_key": keying.local_key,
+        "scope": keying.scope,
         "unkeyable": keys.UNKEYABLE,
         "plain": keys.PLAIN,
         "freezers": keys.freezers,

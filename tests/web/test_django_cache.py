@@ -21,7 +21,7 @@ def make(namespace, cleanup):
         return made
 
     yield make
-    backend._caches.clear()
+    backend._shared.clear()
 
 
 @pytest.fixture(params=[0, 100], ids=["shared", "two tiers"])

@@ -11,16 +11,18 @@ from math import isfinite
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from cachelayer.backend import EVERYTHING, run
+from cachelayer.config import takes_arguments
 from cachelayer.core.calls import Call, Policy, Source, Ttl
 from cachelayer.core.engine import Engine
 from cachelayer.core.keys import PLAIN, digest, freeze
 from cachelayer.core.names import call_name, check_entry_tags, function_name, tag_name
 from cachelayer.core.reading import read
 from cachelayer.core.runtime import Runtime
+from cachelayer.core.scopes import frozen_scope
 from cachelayer.errors import ConfigError
 from cachelayer.strategies.by_key import local_key
 from cachelayer.strategies.identity import fingerprint_of
-from cachelayer.strategies.options import checked_ttl, is_async, takes_arguments
+from cachelayer.strategies.options import checked_ttl, is_async
 
 if TYPE_CHECKING:
     from cachelayer.cache import Cache
@@ -109,14 +111,22 @@ class Rows(ABC):
         self.engine, self.name, self.load, self.policy = shape.engine, shape.name, shape.load, shape.policy
         self._name, self._variant, self._tags = function_name(shape.name), shape.variant, shape.tags
         self.source, _ = self.engine.register(Source(shape.name), self._variant, None)
+        self._scope = frozen_scope(self.engine.settings.scope.of_values)
+
+    def local_key(self, key: object) -> Hashable:
+        return (row_key(key), self._scope()) if self._scope else row_key(key)
 
     def name_of(self, key: object) -> bytes:
         return call_name(self._name, row_key(key))
 
-    def call(self, key: object, frozen: Hashable) -> Call:
-        name = call_name(self._name, frozen)
+    def call(self, key: object, frozen: Any) -> Call:
+        row, variant = frozen, self._variant
+        if self._scope:
+            row, scope = frozen
+            variant = digest((variant, scope), 6)
+        name = call_name(self._name, row)
         tags = map(tag_name, check_entry_tags(self._tags(key))) if self._tags else ()
-        return Call(name, self._variant, (name, EVERYTHING, self._name, *tags), 1, self.source, frozen)
+        return Call(name, variant, (name, EVERYTHING, self._name, *tags), 1, self.source, frozen)
 
     async def read(self, runtime: Runtime, key: object, frozen: Hashable) -> Any:
         call = self.call(key, frozen)
@@ -139,7 +149,7 @@ class Table(Generic[K, V]):
 
     def get(self, key: K) -> V | None:
         """The key's value, from the cache if it is there."""
-        engine, frozen = self._engine, row_key(key)
+        engine, frozen = self._engine, self._rows.local_key(key)
         if entry := engine.local.hit(self._rows.source, frozen):
             return entry.take()  # type: ignore[no-any-return]
         return run(self._rows.read(engine.blocking, key, frozen))  # type: ignore[no-any-return]
@@ -160,7 +170,7 @@ class AsyncTable(Generic[K, V]):
         self._rows, self._engine = rows, rows.engine
 
     async def get(self, key: K) -> V | None:
-        engine, frozen = self._engine, row_key(key)
+        engine, frozen = self._engine, self._rows.local_key(key)
         if entry := engine.local.hit(self._rows.source, frozen):
             return entry.take()  # type: ignore[no-any-return]
         return await self._rows.read(engine.asyncio, key, frozen)  # type: ignore[no-any-return]

@@ -32,7 +32,6 @@ from cachelayer.strategies.writing.rows import (
     Table,
     V,
     read_shape,
-    row_key,
 )
 
 if TYPE_CHECKING:
@@ -78,7 +77,7 @@ class _Through(Rows):
         return await self.load(runtime, key)
 
     async def write(self, runtime: Runtime, key: object, value: object) -> bool:
-        engine, call, outcome = self.engine, self.call(key, row_key(key)), None
+        engine, call, outcome = self.engine, self.call(key, self.local_key(key)), None
         if (callback := self._delete if value is DELETED else self._save) is None:
             raise ConfigError(f"the WriteThrough {self.name!r} was given no delete=")
         callback.check(runtime)

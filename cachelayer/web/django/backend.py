@@ -2,27 +2,45 @@
 
 import os
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
 
 from asgiref.sync import sync_to_async
 from django.conf import settings
-from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
+from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache, default_key_func
+from django.core.cache.utils import TEMPLATE_FRAGMENT_KEY_TEMPLATE
+from django.utils import timezone, translation
 
 from cachelayer.backend import run
 from cachelayer.cache import Cache
-from cachelayer.config import read_config
+from cachelayer.config import Scopes, read_config, read_scope
+from cachelayer.core.release import release_of
+from cachelayer.core.scopes import Scope, frozen_scope
 from cachelayer.errors import BackendUnavailable, ConfigError, UncacheableValue
+from cachelayer.strategies.by_key import ScopedKey
 from cachelayer.strategies.changing import DELETE, KEEP_LIFE, LEAVE, MISSING, change
 from cachelayer.units import MAX_SECONDS
 from cachelayer.urls import parse_url
 
-_caches: dict[Hashable, Cache] = {}
+_FRAGMENT_PREFIX = TEMPLATE_FRAGMENT_KEY_TEMPLATE.partition("%")[0]
 
 
-def _shared_cache(location: Any, options: dict[str, Any], prefix: str) -> Cache:
+class _Shared(NamedTuple):
     """Django makes a backend for each thread and each async request. They all need the same tiers."""
+
+    cache: Cache
+    unscoped: Cache
+    """For Django's keys, which KEY_FUNCTION has already told apart."""
+    fragment_scope: Scope
+
+
+_shared: dict[Hashable, _Shared] = {}
+
+
+def _share(location: Any, options: dict[str, Any], backend: BaseCache) -> _Shared:
+    prefix = str(backend.key_prefix)
     if not isinstance(location, str):
         raise ConfigError("LOCATION must be one URL. Several hosts go in it, as in 'memcached://a,b'")
     url = location or os.environ.get("CACHELAYER_URL") or None
@@ -37,8 +55,34 @@ def _shared_cache(location: Any, options: dict[str, Any], prefix: str) -> Cache:
     own = {name: value for name, value in options.items() if name not in ("MAX_ENTRIES", "CULL_FREQUENCY")}
     in_url = parse_url(url).options if url else {}
     chosen = {name: value for name, value in defaults.items() if name not in in_url} | read_config(own)
-    key = repr((url, sorted(chosen.items())))
-    return _caches.get(key) or _caches.setdefault(key, Cache(**{"url": url, **chosen}))
+    makes_keys = backend.key_func is not default_key_func
+    key = repr((url, sorted(chosen.items()))), makes_keys and (backend.key_func, prefix, backend.version)
+    if key not in _shared:
+        tenants = (
+            [partial(backend.key_func, "scope", backend.key_prefix, backend.version)] if makes_keys else []
+        )
+        if scope := chosen.get("scope"):
+            tenants.append(read_scope(scope, "scope").of_values)  # type: ignore[arg-type]
+        cache = Cache(**{"url": url, **chosen, "scope": _scopes(tenants)})
+        _shared.setdefault(key, _Shared(cache, cache._without_scope(), _fragment_scope(cache)))
+    return _shared[key]
+
+
+def _fragment_scope(cache: Cache) -> Scope:
+    options = cache._engine.settings
+    release, scope = release_of(options), frozen_scope(options.scope.of_results)
+    assert scope
+    return lambda: (release, scope())
+
+
+def _scopes(tenants: Sequence[Callable[[], object]]) -> Scopes:
+    def of_values() -> tuple[object, ...]:
+        return tuple([tenant() for tenant in tenants])
+
+    def of_results() -> tuple[object, ...]:
+        return translation.get_language(), timezone.get_current_timezone_name(), *of_values()
+
+    return Scopes(of_values if tenants else None, of_results)
 
 
 class DjangoCache(BaseCache):
@@ -46,8 +90,15 @@ class DjangoCache(BaseCache):
 
     def __init__(self, location: str, params: dict[str, Any]) -> None:
         super().__init__(params)
-        self.cache = _shared_cache(location, params.get("OPTIONS", {}), str(self.key_prefix))
+        self.cache, self._unscoped, self._fragment_scope = _share(location, params.get("OPTIONS", {}), self)
         self._engine = self.cache._engine
+
+    def _key(self, key: Any, version: int | None) -> Hashable:
+        """A template's fragment is a result, like a view's: each release and language has its own."""
+        made = self.make_key(key, version)
+        if not (isinstance(key, str) and key.startswith(_FRAGMENT_PREFIX)):
+            return made
+        return ScopedKey(made, self._fragment_scope)
 
     def _life(self, timeout: Any) -> float:
         """0 if the value expires at once."""
@@ -55,17 +106,17 @@ class DjangoCache(BaseCache):
         return MAX_SECONDS if timeout is None else max(0, min(float(timeout), MAX_SECONDS))
 
     def _change(self, key: Any, version: int | None, how: Any, life: float) -> tuple[Any, Any]:
-        return run(change(self._engine, self._engine.blocking, self.make_key(key, version), how, life))
+        return run(change(self._engine, self._engine.blocking, self._key(key, version), how, life))
 
     def get(self, key: Any, default: Any = None, version: int | None = None) -> Any:
-        return self.cache.get(self.make_key(key, version), default)
+        return self._unscoped.get(self._key(key, version), default)
 
     async def aget(self, key: Any, default: Any = None, version: int | None = None) -> Any:
-        return await self.cache.aio.get(self.make_key(key, version), default)
+        return await self._unscoped.aio.get(self._key(key, version), default)
 
     def get_many(self, keys: Iterable[Any], version: int | None = None) -> dict[Any, Any]:
-        asked = {self.make_key(key, version): key for key in keys}
-        return {asked[key]: value for key, value in self.cache.get_many(asked).items()}
+        asked = {self._key(key, version): key for key in keys}
+        return {asked[key]: value for key, value in self._unscoped.get_many(asked).items()}
 
     def set(self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> None:
         self.set_many({key: value}, timeout, version)
@@ -78,9 +129,11 @@ class DjangoCache(BaseCache):
             return [
                 key for key, value in data.items() if not self._set_without_a_gap(key, value, life, version)
             ]
-        made = {self.make_key(key, version): value for key, value in data.items()}
+        made = {self._key(key, version): value for key, value in data.items()}
         return (
-            [] if (self.cache.set_many(made, life) if life else self.cache.delete_many(made)) else list(data)
+            []
+            if (self._unscoped.set_many(made, life) if life else self._unscoped.delete_many(made))
+            else list(data)
         )
 
     def _set_without_a_gap(self, key: Any, value: Any, life: float, version: int | None) -> bool:
@@ -89,9 +142,8 @@ class DjangoCache(BaseCache):
             self._change(key, version, lambda old: value, life)
             return True
         except (BackendUnavailable, UncacheableValue):
-            self.cache.set(
-                self.make_key(key, version), value, life
-            )  # Drops the old one, or raises the cause.
+            # This drops the old value, or raises the cause.
+            self._unscoped.set(self._key(key, version), value, life)
             return False
 
     def get_or_set(
@@ -99,7 +151,7 @@ class DjangoCache(BaseCache):
     ) -> Any:
         load, life = default if callable(default) else lambda: default, self._life(timeout)
         if life:
-            return self.cache.get_or_load(self.make_key(key, version), load, life)
+            return self._unscoped.get_or_load(self._key(key, version), load, life)
         return load() if (value := self.get(key, MISSING, version)) is MISSING else value
 
     def add(self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
@@ -128,13 +180,15 @@ class DjangoCache(BaseCache):
         except BackendUnavailable:
             self.delete_many([key], version)  # It is replayed when the server is back.
             return False
+        if isinstance(self._key(key, version), ScopedKey):
+            self.delete_many([key], version)  # In the other releases and languages too.
         return old is not MISSING
 
     def delete_many(self, keys: Iterable[Any], version: int | None = None) -> None:
-        self.cache.delete_many([self.make_key(key, version) for key in keys])
+        self._unscoped.delete_many([self._key(key, version) for key in keys])
 
     def clear(self) -> None:
-        self.cache.clear()
+        self._unscoped.clear()
 
     # The base class builds these from `aget` and `aset`, which would be neither atomic nor one round trip.
     async def aincr(self, key: Any, delta: int = 1, version: int | None = None) -> int:

@@ -1,0 +1,59 @@
+"""Which files in a folder are an app's code, templates and assets, and which are its data."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+
+MAX_FOLDER_ENTRIES = 5000
+"""A larger folder is taken for data, unless it is a package or holds templates."""
+
+_is_source = re.compile(
+    r".*\.(py|pyc|pyd|so|html?|jinja2?|j2|mako|tmpl|tpl|pt|mustache|hbs|djhtml|mo|css|m?js|toml|ya?ml)"
+    r"|.*(manifest|staticfiles|webpack-stats).*\.json|requirements.*\.txt|(uv|poetry|pdm|Pipfile)\.lock"
+).fullmatch
+_PACKAGE_DATA = (".json", ".sql", ".graphql", ".md", ".xml")
+_TEMPLATE_FOLDERS = {"templates", "jinja2"}
+_NEVER_SOURCE = {"__pycache__", "node_modules", "site-packages", "dist-packages", "htmlcov"}
+_ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
+_is_named_like_data = re.compile(r"\d.*|media|uploads?|cache|te?mp|logs?", re.IGNORECASE).fullmatch
+DJANGO_MANIFEST = "staticfiles.json"
+
+
+def source_files(folder: str, holds_templates: bool = False) -> Iterator[str]:
+    """Every path below the folder whose content can change what the app makes."""
+    return _walk(folder, holds_templates, in_package=False, seen=set())
+
+
+def _walk(folder: str, holds_templates: bool, in_package: bool, seen: set[tuple[int, int]]) -> Iterator[str]:
+    is_top = not seen
+    is_package = os.path.isfile(os.path.join(folder, "__init__.py"))
+    entries = _entries(folder, seen, is_top or is_package or holds_templates)
+    names = {entry.name for entry in entries}
+    if not (is_top or holds_templates or any(name.endswith(".py") for name in names)):
+        if names & _ENVIRONMENT_MARKS or _is_named_like_data(os.path.basename(folder)):
+            return
+        if DJANGO_MANIFEST in names:  # It has a hash of each file beside it.
+            entries = [entry for entry in entries if entry.name == DJANGO_MANIFEST]
+    in_package |= is_package
+    for entry in entries:
+        name = entry.name
+        if name in _NEVER_SOURCE or (name.startswith(".") and name != ".vite"):
+            continue
+        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+            yield from _walk(entry.path, holds_templates or name in _TEMPLATE_FOLDERS, in_package, seen)
+        elif holds_templates or _is_source(name) or (in_package and name.endswith(_PACKAGE_DATA)):
+            yield entry.path
+
+
+def _entries(folder: str, seen: set[tuple[int, int]], is_wanted_whole: bool) -> list[os.DirEntry[str]]:
+    """In a fixed order. Nothing for a folder that is too large, can't be read, or was reached by a link."""
+    with suppress(OSError), os.scandir(folder) as listing:
+        status = os.stat(folder)
+        if (status.st_dev, status.st_ino) not in seen:
+            seen.add((status.st_dev, status.st_ino))
+            entries = list(islice(listing, None if is_wanted_whole else MAX_FOLDER_ENTRIES + 1))
+            if is_wanted_whole or len(entries) <= MAX_FOLDER_ENTRIES:
+                return sorted(entries, key=lambda entry: entry.name)
+    return []
