@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 # More than there are cores, because most tests wait for a server.
-WORKERS ?= 5
+WORKERS ?= 6
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint bench chaos soak servers

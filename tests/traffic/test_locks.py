@@ -14,6 +14,8 @@ from cachelayer_conformance.races import PATIENCE, eventually, start
 from tests.support.servers import EtcdServer, free_port
 from tests.traffic.conftest import ON_REDIS
 
+pytestmark = pytest.mark.xdist_group("locks")  # So that only one worker keeps an etcd, which is never idle.
+
 
 @pytest.fixture(scope="session")
 def shared_etcd():
