@@ -1,21 +1,18 @@
 """What makes a function the same function, across processes and releases.
 
-Its *name* says which entries an invalidation reaches. Its *fingerprint* says which values it may read:
-the code without line numbers, and the constants that a closure captured.
+Its *name* says which entries an invalidation reaches. Its *fingerprint* says which values it may read.
 """
 
-import dis
 import inspect
-import weakref
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
-from types import CellType, CodeType, FunctionType
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from types import CellType
 from typing import Any
 
 from cachelayer.core.classes import module_name
-from cachelayer.core.copying import is_immutable
 from cachelayer.core.keys import UNKEYABLE, freeze
 from cachelayer.errors import ConfigError
+from cachelayer.strategies.fingerprint import Snapshot, Walk, contents
 
 _CURE = "Give each a name of its own: cached(..., name='...')."
 
@@ -23,80 +20,68 @@ _CURE = "Give each a name of its own: cached(..., name='...')."
 @dataclass
 class Identity:
     name: str
-    fingerprint: list[Hashable] = field(default_factory=list)
-    _objects: dict[str, Callable[[], object]] = field(default_factory=dict)
-    """What it captured that can't be told apart by content, held weakly where possible."""
-    _constants: dict[str, tuple[CellType, object]] = field(default_factory=dict)
+    fingerprint: list[Hashable]
+    _is_named: bool
+    """A name that the user gave stands for whatever the fingerprint can't tell."""
+    _mutable: list[tuple[str, Snapshot]]
+    _constants: list[tuple[str, CellType, object]]
 
     def check_same(self, earlier: "Identity") -> None:
-        """Refuse a second closure that would read the first one's entries."""
+        """Refuse a second function that has the first one's fingerprint, but could give other results."""
+        if self._is_named:
+            return
         others = [
-            place for place, get in self._objects.items() if earlier._objects.get(place, bool)() is not get()
+            place
+            for (place, mine), (_, theirs) in zip(self._mutable, earlier._mutable, strict=False)
+            if mine.get() is not theirs.get()
         ]
         rebound = [
             place
-            for place, (cell, value) in earlier._constants.items()
-            if cell is not self._constants[place][0] and cell.cell_contents is not value
+            for (place, mine, _), (_, cell, value) in zip(self._constants, earlier._constants, strict=False)
+            if cell is not mine and contents(cell) is not value
         ]
         if places := others or rebound:
             raise ConfigError(
                 f"two functions are called {self.name}, and differ only in what "
-                f"they captured as {places[0].split()[1]!r}. {_CURE}"
+                f"they captured as {places[0]!r}. {_CURE}"
             )
 
-    def _add(self, function: Callable[..., Any], seen: list[object]) -> None:
-        """A function that it captured counts as part of its own code."""
-        layers = [layer for layer in layers_of(function) if not any(layer is other for other in seen)]
-        seen += layers
-        for layer in layers:
-            self.fingerprint += [_code(layer.__code__)] if hasattr(layer, "__code__") else []
-            module = getattr(layer, "__globals__", {}).get("__name__", "")
-            if module.startswith("cachelayer."):  # Our wrapper.
-                continue
-            for variable, cell, value in _closure(layer):
-                place = f"{len(self._objects)},{len(self._constants)} {variable}"
-                if inspect.isfunction(value):
-                    self.fingerprint.append((variable, value.__qualname__))
-                    self._add(value, seen)
-                elif isinstance(value, type) or is_immutable(value):
-                    self.fingerprint.append((variable, freeze(value)))
-                    self._constants[place] = cell, value
-                elif not any(value is other for other in seen):
-                    self._objects[place] = _reference(value)
+
+def identify(
+    function: Callable[..., Any], name: str | None, options: Iterable[object] = (), keyed: Iterable[str] = ()
+) -> Identity:
+    """`options` are the values of `key`, `tags` and `when`. The defaults of `keyed` are in the keys."""
+    walk, (*_, innermost) = Walk(), layers_of(function)
+    for owner in _owners(function):
+        walk.take_by_key(owner)
+    fingerprint = walk.fingerprint((function, *filter(callable, options)), innermost, keyed)
+    return Identity(name_of(function, name), [fingerprint], name is not None, walk.mutable, walk.constants)
 
 
-def identify(function: Callable[..., Any], name: str | None) -> Identity:
+def name_of(function: Callable[..., Any], name: str | None) -> str:
     if name is not None:
         if not (isinstance(name, str) and name):
             raise ConfigError("name must be a string that isn't empty")
-        return Identity(name, [_code(f.__code__) for f in layers_of(function) if hasattr(f, "__code__")])
+        return name
     if not hasattr(function, "__qualname__"):
         raise ConfigError(f"a {type(function).__name__} object has no name. {_CURE}")
-    identity = Identity(f"{module_name(function.__module__ or 'builtins')}.{function.__qualname__}")
+    name = f"{module_name(function.__module__ or 'builtins')}.{function.__qualname__}"
+    try:
+        freeze(list(_owners(function)))
+    except UNKEYABLE:
+        raise ConfigError(f"{name} is bound to an object without __cache_key__. {_CURE}") from None
+    return name
+
+
+def _owners(function: Callable[..., Any]) -> Iterator[object]:
     for layer in layers_of(function):
         if inspect.ismethod(layer) or (inspect.isbuiltin(layer) and not inspect.ismodule(layer.__self__)):
-            try:
-                identity.fingerprint.append(freeze(layer.__self__))
-            except UNKEYABLE:
-                raise ConfigError(
-                    f"{identity.name} is bound to an object without __cache_key__. {_CURE}"
-                ) from None
-    identity._add(function, [])
-    return identity
-
-
-def _reference(value: object) -> Callable[[], object]:
-    try:
-        return weakref.ref(value)
-    except TypeError:
-        return lambda: value
+            yield layer.__self__
 
 
 def fingerprint_of(option: object) -> object:
-    """What can be compared of the option `key`, `tags` or `when`."""
-    if isinstance(option, FunctionType):
-        return _code(option.__code__)
-    return None if callable(option) else option
+    """What can be compared of an option that may be a function, apart from the state of its objects."""
+    return Walk(reads_mutable=False).fingerprint(option, option) if callable(option) else option
 
 
 def layers_of(function: Any) -> Iterator[Any]:
@@ -105,32 +90,3 @@ def layers_of(function: Any) -> Iterator[Any]:
     while function is not None:
         yield function
         function = getattr(function, "__wrapped__", None) or getattr(function, "func", None)
-
-
-def _code(code: CodeType) -> Hashable:
-    names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
-    return code.co_code, code.co_exceptiontable, names, tuple(map(_constant, code.co_consts))
-
-
-def _constant(value: Any) -> Hashable:
-    if isinstance(value, CodeType):
-        return _code(value)
-    if isinstance(value, tuple):
-        return ("tuple", *map(_constant, value))
-    try:
-        return freeze(value)
-    except UNKEYABLE:  # Ellipsis or a slice, whose repr has no address in it.
-        return ("other", repr(value))
-
-
-def _closure(function: Any) -> Iterator[tuple[str, CellType, object]]:
-    """A variable that is unset, or that the function assigns, has no fixed value: its cell stands for it."""
-    if not getattr(function, "__closure__", None):
-        return
-    assigned = {op.argval for op in dis.get_instructions(function.__code__) if op.opname == "STORE_DEREF"}
-    for variable, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True):
-        if variable not in (function.__name__, "__class__"):
-            try:
-                yield variable, cell, cell if variable in assigned else cell.cell_contents
-            except ValueError:
-                yield variable, cell, cell
