@@ -5,7 +5,6 @@ A lock is a key that lives as long as a lease, whose id is its owner. The key's 
 
 import base64
 import json
-import os
 from contextlib import suppress
 from math import ceil
 from typing import Any
@@ -33,15 +32,13 @@ class EtcdLocks(Locks):
             raise ConfigError("an etcd URL is etcd://host:port,host:port, and may end in /prefix")
         self._address, self._is_tls = address, tls_context(address) is not None
         self._prefix = b"%b/#1/" % (address.path.strip("/") or "cachelayer").encode()
-        self._first, self._pid = 0, 0
+        self._first, options = 0, address.options
+        self._session = requests.Session()
+        self._session.trust_env, self._session.verify = False, options.get("ssl_ca_certs", True)
+        if certificate := options.get("ssl_certfile"):
+            self._session.cert = certificate, options.get("ssl_keyfile", certificate)
 
     def _clients(self, timeout: float) -> list[Etcd3Client]:
-        if self._pid != os.getpid():
-            options, self._session = self._address.options, requests.Session()
-            self._session.trust_env, self._session.verify = False, options.get("ssl_ca_certs", True)
-            if certificate := options.get("ssl_certfile"):
-                self._session.cert = certificate, options.get("ssl_keyfile", certificate)
-            self._pid = os.getpid()
         protocol = "https" if self._is_tls else "http"
         return [
             Etcd3Client(host, port or 2379, protocol, timeout=timeout, api_path="/v3/", session=self._session)

@@ -1,7 +1,5 @@
 """memcached://host:port,host:port"""
 
-import os
-
 from cachelayer.backend import EVERYTHING, Backend, Context, Finding, Store, Subscription, run
 from cachelayer.backend.partitioned import PartitionedStore
 from cachelayer.backend.threaded import in_threads
@@ -25,16 +23,10 @@ class MemcachedBackend(Backend):
         address = context.address
         if not address.hosts or address.path.strip("/") or address.username or address.password:
             raise ConfigError("a Memcached URL is memcached://host:port,host:port, with no path or password")
-        self._begin_process()
-
-    def _begin_process(self) -> None:
-        self._pid = os.getpid()
-        self._nodes = Nodes(self.context)
+        self._nodes = Nodes(context)
         self._fences: dict[bytes, None] = {}
 
     def open(self, *, blocking: bool) -> Store:
-        if self._pid != os.getpid():
-            self._begin_process()
         bus = self.context.bus
         redis = bus.open(blocking=True) if bus else None
         log = redis or MemcachedLog(self._nodes, self.context.max_staleness)

@@ -1,22 +1,21 @@
 """One Memcached server, behind a bounded pool of pymemcache clients."""
 
 import math
+import queue
 import ssl
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from queue import SimpleQueue
 from typing import Any
 
 from pymemcache.client.base import Client
 from pymemcache.exceptions import MemcacheError, MemcacheUnexpectedCloseError
 
-from cachelayer.backend import Refused
+from cachelayer.backend import Refused, idle
 from cachelayer.backend.tls import CERTIFICATE_CURE
 from cachelayer.errors import ConfigError
 
 _MAX_CONNECTIONS = 32
-_CHECK_AFTER_IDLE = 0.01
 _LONGEST_RELATIVE = 30 * 86_400
 CHANGES_PER_TRIP = 500  # Unread replies mustn't fill the socket.
 
@@ -137,7 +136,7 @@ class Node:
         )
         self._worked = worked
         self._idle: list[NodeClient] = []
-        self._permits: SimpleQueue[None] = SimpleQueue()
+        self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
         for _ in range(_MAX_CONNECTIONS):
             self._permits.put(None)
 
@@ -165,7 +164,9 @@ class Node:
             raise Refused(f"memcached://{self.name}: {self.failure}")
         try:
             now = time.monotonic()
-            if now - client.used > _CHECK_AFTER_IDLE:
+            if now - client.used > idle.REPLACE_AFTER:
+                client.close()
+            elif now - client.used > idle.CHECK_AFTER:
                 client.drop_if_closed()
             client.used = now
             result = command(client, *args)

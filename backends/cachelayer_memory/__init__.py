@@ -19,23 +19,14 @@ class MemoryBackend(Backend):
         # Beside a local tier, which holds the same values, it only has to catch what that one lets go.
         self._max_bytes = context.local_bytes // (3 if context.keeps_local_copies else 1)
         self.max_value_bytes = self._max_bytes // 2
-        self._store: MemoryStore | None = None
-        self._pid = 0
+        self._store = MemoryStore(self._max_bytes, context.clock)
+        if context.address.hosts:  # A name holds only in this process.
+            name = os.getpid(), str(context.address), context.namespace
+            self._store = _named.setdefault(name, self._store)
 
     def open(self, *, blocking: bool) -> Store:
-        return self._this_process_store()
+        return self._store
 
     def deliver_inline(self, listener: Callable[[Message], object]) -> bool:
-        self._this_process_store().add_listener(listener)
+        self._store.add_listener(listener)
         return True
-
-    def _this_process_store(self) -> MemoryStore:
-        """A forked child starts empty: no invalidation of its parent's could reach a copy."""
-        if self._store is None or self._pid != os.getpid():
-            self._pid, context = os.getpid(), self.context
-            self._store = MemoryStore(self._max_bytes, context.clock)
-            if context.address.hosts:
-                self._store = _named.setdefault(
-                    (self._pid, str(context.address), context.namespace), self._store
-                )
-        return self._store

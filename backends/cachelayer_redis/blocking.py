@@ -3,18 +3,18 @@
 hiredis speaks the protocol straight to the socket. redis-py's connection would add a tenth to each hit.
 """
 
+import queue
 import socket
 import ssl
 import time
 from contextlib import suppress
-from queue import SimpleQueue
 from typing import Any
 
+from cachelayer.backend import idle
 from cachelayer.errors import BackendUnavailable
 from cachelayer_redis.server import BROKEN, Server, new_reader, pack_command
 
 _MAX_CONNECTIONS = 32
-_CHECK_AFTER_IDLE = 0.01
 _RECEIVE_BYTES = 2**16
 
 
@@ -23,7 +23,7 @@ class Connection:
         """Without `opening`, it only logs in."""
         self._reader = new_reader()
         self._timeout = server.timeout
-        self.used = 0.0
+        self.used = time.monotonic()
         if server.locate:
             server.locate()
         self.epoch, endpoint = server.epoch, server.endpoint
@@ -74,13 +74,14 @@ class Connection:
         return reply
 
     def is_usable(self) -> bool:
+        """Whether it is still open, after having been idle."""
         try:
-            return self.receive(0) is False
+            return time.monotonic() - self.used < idle.REPLACE_AFTER and self.receive(0) is False
         except BROKEN:
             return False
 
     def close(self) -> None:
-        """Only this process's handle: in a forked child, the parent's connection lives on."""
+        """Only this process's handle, with no shutdown: another process may have the connection too."""
         with suppress(AttributeError):  # It never got as far as a socket.
             self.socket.close()
 
@@ -95,7 +96,7 @@ class BlockingTransport:
     def __init__(self, server: Server) -> None:
         self._server = server
         self._idle: list[Connection] = []
-        self._permits: SimpleQueue[None] = SimpleQueue()
+        self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
         for _ in range(_MAX_CONNECTIONS):
             self._permits.put(None)
         self._failures = 0
@@ -115,7 +116,7 @@ class BlockingTransport:
                 connection = Connection(self._server)
             else:
                 if connection.epoch != self._server.epoch or (
-                    now - connection.used > _CHECK_AFTER_IDLE and not connection.is_usable()
+                    now - connection.used > idle.CHECK_AFTER and not connection.is_usable()
                 ):
                     connection = Connection(self._server)
             replies = connection.exchange(packed, count)

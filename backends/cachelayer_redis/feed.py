@@ -2,6 +2,7 @@
 
 import socket
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from redis.exceptions import NoPermissionError
@@ -18,6 +19,8 @@ class Feed(Subscription):
     def __init__(self, server: Server, seen: Seen, tracking: bool) -> None:
         self._server, self._seen = server, seen
         self._connection = Connection(server, opening=False)
+        # Beneath TLS, which another thread is using. gevent may replace the class later.
+        self._shut_down = partial(socket.socket.shutdown, self._connection.socket, socket.SHUT_RDWR)
         self._epoch = server.epoch
         self._checker = Connection(server, opening=False) if tracking else None
         try:
@@ -75,7 +78,7 @@ class Feed(Subscription):
 
     def interrupt(self) -> None:
         with suppress(OSError):  # Already closed.
-            socket.socket.shutdown(self._connection.socket, socket.SHUT_RDWR)
+            self._shut_down()
 
     def close(self) -> None:
         self._connection.close()

@@ -4,13 +4,14 @@ Replies come in the order of the commands, so a cancelled caller's reply is read
 """
 
 import asyncio
-import os
+import select
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable
 from contextlib import suppress
 from typing import Any
-from weakref import WeakSet
 
+from cachelayer.backend import idle
 from cachelayer.errors import CacheError
 from cachelayer_redis.server import Command, Server, new_reader, pack_command
 
@@ -22,17 +23,16 @@ class PipelinedTransport:
     def __init__(self, server: Server) -> None:
         self._server = server
         self._channels: dict[asyncio.AbstractEventLoop, tuple[_Channel, AsyncGenerator[None, None]]] = {}
-        _transports.add(self)
 
     def execute(self, packed: bytes, count: int) -> Awaitable[list[Any]]:
         loop = asyncio.get_running_loop()
-        known = self._channels.get(loop)
-        if (
-            known
-            and not (known[0].closed or known[0].draining)
-            and known[0].epoch in (self._server.epoch, None)
-        ):
-            return known[0].send(packed, count)
+        if known := self._channels.get(loop):
+            channel, lifetime = known
+            if not (channel.closed or channel.draining) and channel.epoch in (self._server.epoch, None):
+                if channel.is_usable():
+                    return channel.send(packed, count)
+                channel.draining = lifetime
+                channel.close()
         return self._open(loop).send(packed, count)
 
     def _open(self, loop: asyncio.AbstractEventLoop) -> "_Channel":
@@ -53,17 +53,13 @@ class PipelinedTransport:
                 loop.call_soon_threadsafe(channel.close)
 
 
-_transports: WeakSet[PipelinedTransport] = WeakSet()
-_kept_over_fork: list[object] = []
-
-
-def _keep_parents_channels() -> None:
-    """Finalising one in a child would take its socket out of the selector that the parent still uses."""
-    _kept_over_fork.extend(transport._channels for transport in _transports)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_keep_parents_channels, after_in_parent=_kept_over_fork.clear)
+def _is_closed(descriptor: int, expects_replies: bool) -> bool:
+    """Nothing comes unasked but the end. Only Linux can see the end behind replies that are still unread."""
+    if not hasattr(select, "poll"):
+        return not expects_replies and bool(select.select([descriptor], [], [], 0)[0])
+    poll = select.poll()
+    poll.register(descriptor, getattr(select, "POLLRDHUP", 0) if expects_replies else select.POLLIN)
+    return bool(poll.poll(0))
 
 
 async def _close_with_loop(channel: "_Channel") -> AsyncGenerator[None, None]:
@@ -90,6 +86,7 @@ class _Channel(asyncio.Protocol):
         self._watchdog: asyncio.TimerHandle | None = None
         self._silence = 0.0
         self._backlog = 0
+        self._used = time.monotonic()
         self.closed = False
         self.draining: object = None
         """Set once it takes no more commands, to what keeps it open for the replies that are due."""
@@ -115,6 +112,16 @@ class _Channel(asyncio.Protocol):
             transport.close()
         else:
             self._greet()
+
+    def is_usable(self) -> bool:
+        """A loop that stood still, or was blocked, hasn't heard yet that the server closed the connection."""
+        before, self._used = self._used, time.monotonic()
+        if (idle_for := self._used - before) < idle.CHECK_AFTER or not self._transport:
+            return True
+        if idle_for > idle.REPLACE_AFTER:
+            return False
+        sock = self._transport.get_extra_info("socket")
+        return not (self._transport.is_closing() or _is_closed(sock.fileno(), bool(self._waiting)))
 
     def send(self, packed: bytes, count: int) -> asyncio.Future[list[Any]]:
         future = self._loop.create_future()

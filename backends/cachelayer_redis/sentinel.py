@@ -78,6 +78,7 @@ class Primary(Server):
                 try:
                     if not (kept and kept[0].is_usable()):
                         kept[:] = [Connection(sentinel, opening=False)]
+                    kept[0].used = began
                     (reply,) = kept[0].exchange(pack_command(("SENTINEL", question, self._service)), 1)
                     if isinstance(reply, Exception):
                         raise reply

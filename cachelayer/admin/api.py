@@ -5,7 +5,6 @@ import hashlib
 import hmac
 import json
 import re
-import threading
 import time
 from collections.abc import Callable, Mapping
 from functools import cache as once
@@ -16,6 +15,7 @@ from cachelayer.admin.overview import Json
 from cachelayer.admin.service import Admin
 from cachelayer.cache import Cache
 from cachelayer.errors import CacheError, ConfigError
+from cachelayer.runtime import process
 
 Authorize = Callable[[Any], Any]
 
@@ -47,7 +47,7 @@ class Api:
                 "token must be 16 or more ASCII characters without spaces: secrets.token_urlsafe() makes one"
             )
         self.admin, self.authorize, self._token = Admin(cache), authorize, token
-        self._lock = threading.Lock()
+        self._lock = process.Lock()
         self._state: tuple[float, Json | CacheError] | None = None
 
     def has_token(self, headers: Mapping[str, str]) -> bool:

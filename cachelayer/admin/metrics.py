@@ -1,6 +1,5 @@
 """The metrics, in no exporter's terms. They are read from the counters that `stats` keeps anyway."""
 
-import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -9,6 +8,7 @@ from cachelayer.admin.overview import Json
 from cachelayer.admin.service import Admin
 from cachelayer.cache import Cache
 from cachelayer.errors import CacheError, ConfigError
+from cachelayer.runtime.process import Lock
 
 MAX_LABELS = 200
 _OTHER = "(other)"
@@ -59,7 +59,7 @@ class Readings:
         self.namespace = self._admin.engine.settings.namespace
         if all_processes and (reporter := self._admin.engine.reporter).role == "app":
             reporter.role = "exporter"
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._names: set[str] = set()
         self._totals: dict[Series, float] = defaultdict(float)
         self._seen: dict[str, dict[Series, float]] = {}

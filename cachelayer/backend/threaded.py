@@ -1,7 +1,6 @@
 """An async store or journal made from a blocking one, for client libraries without asyncio."""
 
 import asyncio
-import os
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -38,7 +37,6 @@ class _Threaded:
         # Not the loop's own pool, which loaders may fill.
         self._pool = ThreadPoolExecutor(_THREADS, "cachelayer")
         self._reads: dict[asyncio.AbstractEventLoop, _Reads] = {}
-        self._pid = os.getpid()
         parts: Any = [part and _Part(self, part) for part in getattr(store, "traffic", ())]
         self.traffic = Traffic(*parts)
 
@@ -48,8 +46,6 @@ class _Threaded:
     def _submit(
         self, operation: Callable[..., Coroutine[Any, Any, Any]], *args: Any
     ) -> "asyncio.Future[Any]":
-        if self._pid != os.getpid():  # The parent's threads didn't come along.
-            self._pool, self._pid = ThreadPoolExecutor(_THREADS, "cachelayer"), os.getpid()
         return in_pool(self._pool, lambda: run(operation(*args)))
 
     def read(self, slot: Slot) -> Awaitable[Found | None]:

@@ -1,6 +1,7 @@
 """The URL options for TLS, which every backend spells the same."""
 
 import ssl
+import weakref
 
 from cachelayer.backend import Address
 from cachelayer.errors import ConfigError
@@ -8,9 +9,22 @@ from cachelayer.errors import ConfigError
 TLS_OPTIONS = ("ssl", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs", "ssl_check_hostname")
 CERTIFICATE_CURE = "check the host name, and name a private authority's certificate with ?ssl_ca_certs=<file>"
 
+_made: dict[tuple[int, type], ssl.SSLContext | None] = {}
+
 
 def tls_context(address: Address, implied: bool = False) -> ssl.SSLContext | None:
-    """None if the URL doesn't ask for TLS."""
+    """None if the URL doesn't ask for TLS.
+
+    A forked worker gets its parent's: loading certificates is slow, and the key may be closed to it.
+    """
+    key = id(address), ssl.SSLContext  # gevent replaces the class.
+    if key not in _made:
+        _made[key] = _make_context(address, implied)
+        weakref.finalize(address, _made.pop, key, None)
+    return _made[key]
+
+
+def _make_context(address: Address, implied: bool) -> ssl.SSLContext | None:
     options = address.options
     if not address.flag("ssl", implied):
         if stray := [name for name in TLS_OPTIONS[not implied :] if name in options]:

@@ -29,15 +29,15 @@ class Job(Signal):
 
 
 class Background:
-    def __init__(self, clock: Callable[[], float]) -> None:
+    def __init__(self, clock: Callable[[], float], schedules: set[Signal] | None = None) -> None:
         self._clock = clock
         self._lock = threading.RLock()  # The collector may end an abandoned job while this is held.
         self._latest: dict[Hashable, Job] = {}
         self._running: set[Job] = set()
         self._resting: LRUCache[Hashable, float] = LRUCache(_MAX_RESTING)
         self._cut_short: LRUCache[Hashable, bool] = LRUCache(_MAX_RESTING)
-        self.schedules: set[Signal] = set()
-        """Setting one stops its schedule."""
+        self.schedules = set() if schedules is None else schedules
+        """Setting one stops its schedule. Those of a uWSGI master run in its workers."""
 
     def join(self, mine: Job, timeout: float) -> Job | None:
         """Return the key's job, which is `mine` if the caller is to run it. None if none may begin now."""

@@ -1,10 +1,10 @@
 """Invalidations held until a block ends."""
 
-import os
 from collections.abc import Iterable
 from contextvars import ContextVar
 
 from cachelayer.backend import BARRIER, EVERYTHING
+from cachelayer.runtime import process
 
 MAX_HELD = 100_000
 
@@ -19,7 +19,7 @@ class Held:
         self._cache: object = cache
         self._names: dict[bytes, None] = {}
         self._written: dict[bytes, None] = {}
-        self._pid = os.getpid()
+        self._owner = process.Owner()
         self._outer = _innermost.get()
         _innermost.set(self)
 
@@ -44,7 +44,8 @@ class Held:
 
 def held_for(cache: object) -> Held | None:
     held = _innermost.get()
-    while held and (held._cache is not cache or held._pid != os.getpid()):  # A forked child never ends it.
+    # A forked child never ends its parent's block.
+    while held and not (held._cache is cache and held._owner.is_this_process()):
         held = held._outer
     return held
 

@@ -5,12 +5,12 @@ local tier is trusted for `max_staleness` from the moment that a good one was se
 leases, replays undelivered invalidations, and notices when an outage ends.
 """
 
+import queue
 import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from math import inf
-from queue import Empty, SimpleQueue
 
 from cachelayer.backend import (
     EVERYTHING,
@@ -31,10 +31,12 @@ from cachelayer.core.names import ROLL_CALL
 from cachelayer.core.reporter import Reporter
 from cachelayer.core.runtime import Signal
 from cachelayer.errors import BackendUnavailable, CacheError
+from cachelayer.runtime import process, threads
 
 _SHORTEST_BEAT, _LONGEST_BEAT = 0.01, 0.4
 _PROBE_EVERY = 0.1
 _RESUBSCRIBE_AFTER = 1.0
+_POLL_EVERY = 1.0
 
 
 class Follower:
@@ -51,9 +53,11 @@ class Follower:
         self._start_lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._stopping = False
-        self._nudges: SimpleQueue[None] = SimpleQueue()  # Unlike an Event, safe to use in a finaliser.
+        # Unlike an Event, safe to use in a finaliser.
+        self._nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._owner = process.Owner()
         self._feed: Subscription | None = None
-        self._subscribe_at = 0.0
+        self._subscribe_at = self._poll_at = 0.0
         self._heard = self._overdue = 0
         self.ready = Signal()
         """Set once the first heartbeat has been tried."""
@@ -72,18 +76,32 @@ class Follower:
         """Return whether its thread runs."""
         if self._thread:
             return True
+        if process.is_uwsgi_master():
+            self._poll()
+            return False
         with self._start_lock:
             if not (self._thread or self.inline or self._stopping):
-                thread = threading.Thread(target=self._follow, name="cachelayer", daemon=True)
                 try:
-                    thread.start()
-                    self._thread = thread
+                    self._thread = threads.start(self._follow, "cachelayer")
                 except RuntimeError as error:  # Out of threads. The next caller tries again.
                     self._link.failed(BackendUnavailable(f"no background thread: {error}"), conclusive=True)
         return self._thread is not None
 
+    def _poll(self) -> None:
+        """Without a thread, callers take turns to notice an outage and its end. Nothing is trusted."""
+        if self.inline or time.monotonic() < self._poll_at:
+            return
+        try:
+            run(self._store.heartbeat(self.leases.process, None, 0))
+            self._link.answered()
+        except CacheError as error:
+            self._link.failed(error, conclusive=True)
+        self._poll_at = time.monotonic() + _POLL_EVERY
+
     def stop(self) -> None:
         """Takes no lock, so a finaliser may call it."""
+        if not self._owner.is_this_process():
+            return
         self._stopping = True
         self._nudges.put(None)
         if feed := self._feed:
@@ -115,14 +133,18 @@ class Follower:
                 self.ready.set()
                 self._listen(began + (_PROBE_EVERY if self._link.down else self._beat_every))
         finally:
-            self._local.trusted_until = 0
             self._unsubscribe()
-            if not self._link.down:
-                with suppress(CacheError):
-                    self._reporter.post_history(self._store, self.leases.process, is_urgent=True)
-                    run(self._store.heartbeat(self.leases.process, None, 0))
+            if self._owner.is_this_process():  # A green thread is copied by a fork, and ended in the child.
+                self._sign_off()
             self._store.close()
             self.ready.set()
+
+    def _sign_off(self) -> None:
+        self._local.trusted_until = 0
+        if not self._link.down:
+            with suppress(CacheError):
+                self._reporter.post_history(self._store, self.leases.process, is_urgent=True)
+                run(self._store.heartbeat(self.leases.process, None, 0))
 
     def _beat(self) -> None:
         self._subscribe()
@@ -179,7 +201,7 @@ class Follower:
         """Apply messages until it is time for a heartbeat, or a message calls for one."""
         while (left := until - time.monotonic()) > 0 and not self._stopping:
             if self._feed is None:
-                with suppress(Empty):
+                with suppress(queue.Empty):
                     self._nudges.get(timeout=left)
                 continue
             try:

@@ -22,6 +22,7 @@ from cachelayer.backend import BARRIER, Log, Refused, run
 from cachelayer.core.names import ROLL_CALL, describe
 from cachelayer.core.stats import Stats, collect
 from cachelayer.errors import CacheError
+from cachelayer.runtime import threads
 
 if TYPE_CHECKING:
     from cachelayer.core.engine import Engine
@@ -53,7 +54,7 @@ class Part(Protocol):
 
 
 class Reporter:
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "Engine", role: Literal["app", "exporter", "tool"] = "app") -> None:
         self._engine = weakref.ref(engine)  # The follower holds this.
         self._started = time.time()
         self._events: deque[Any] = deque(maxlen=_EVENTS)
@@ -62,7 +63,7 @@ class Reporter:
         self._history_posted = -inf
         self._asking_parts: threading.Thread | None = None
         self.is_asked = self.has_news = False
-        self.role: Literal["app", "exporter", "tool"] = "app"
+        self.role = role
 
     @property
     def is_tool(self) -> bool:
@@ -151,8 +152,7 @@ class Reporter:
                     found.append(part.figures())
 
         if parts and not (self._asking_parts and self._asking_parts.is_alive()):
-            self._asking_parts = thread = threading.Thread(target=ask, name="cachelayer-job", daemon=True)
-            thread.start()
+            self._asking_parts = thread = threads.start(ask, "cachelayer-job")
             thread.join(_PARTS_PATIENCE)
         return found.copy()
 

@@ -10,12 +10,14 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from functools import partial
 from inspect import isawaitable
 from typing import Any, TypeVar
 
 from cachelayer.backend import Raised, Store, run
 from cachelayer.backend.threaded import in_pool
 from cachelayer.core.loads import context_of_its_own
+from cachelayer.runtime import cleanup, process, threads
 
 T = TypeVar("T")
 
@@ -73,7 +75,15 @@ class Runtime(ABC):
 
     @abstractmethod
     def spawn(self, flow: Coroutine[Any, Any, None], done: Callable[[], None]) -> None:
-        """Begin a flow that nobody waits for. Call `done` however it ends."""
+        """Begin a flow that cleans up as a request does. Call `done` however it ends."""
+
+    def spawn_here(self, flow: Coroutine[Any, Any, None], done: Callable[[], None]) -> None:
+        """`spawn`, for a flow that the caller will wait for. A uWSGI master leaves others to its workers."""
+        self.spawn(flow, done)
+
+    @abstractmethod
+    async def clean_up(self) -> None:
+        """In a spawned flow that goes on, release what the app's code has taken so far."""
 
 
 class BlockingRuntime(Runtime):
@@ -111,15 +121,28 @@ class BlockingRuntime(Runtime):
             done()
 
     def spawn(self, flow: Coroutine[Any, Any, None], done: Callable[[], None]) -> None:
-        arguments = run, self.detach(flow, done)
+        begin = partial(self.spawn_here, flow, done)
+        if process.is_uwsgi_master():
+            threads.leave_to_workers(partial(context_of_its_own().run, begin), flow.close)
+        else:
+            begin()
+
+    def spawn_here(self, flow: Coroutine[Any, Any, None], done: Callable[[], None]) -> None:
+        def as_request() -> None:
+            try:
+                with cleanup.thread_as_request():
+                    run(flow)
+            finally:
+                done()
+
         try:
-            threading.Thread(
-                target=context_of_its_own().run, args=arguments, name="cachelayer-job", daemon=True
-            ).start()
+            threads.start(partial(context_of_its_own().run, as_request), "cachelayer-job")
         except RuntimeError:  # Out of threads, or the interpreter is exiting.
-            arguments[1].close()
             flow.close()
             done()
+
+    async def clean_up(self) -> None:
+        cleanup.release_connections()
 
 
 class AsyncioRuntime(Runtime):
@@ -164,10 +187,28 @@ class AsyncioRuntime(Runtime):
         return error
 
     async def detach(self, flow: Coroutine[Any, Any, T], done: Callable[[], None]) -> T:
-        return await asyncio.shield(self._keep(asyncio.create_task(flow), done))
+        task = self._keep(asyncio.create_task(flow), done)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:  # The caller's request may have cleaned up before the flow ends.
+            task.add_done_callback(self._clean_up_after)
+            raise
+
+    def _clean_up_after(self, task: asyncio.Task[Any]) -> None:
+        if not task.cancelled() and cleanup.task_has_connections():
+            self._keep(asyncio.create_task(self.clean_up()), lambda: None)
 
     def spawn(self, flow: Coroutine[Any, Any, None], done: Callable[[], None]) -> None:
-        self._keep(asyncio.create_task(flow, context=context_of_its_own()), done)
+        async def as_request() -> None:
+            with cleanup.task_as_request():
+                await flow
+
+        task = asyncio.create_task(as_request(), context=context_of_its_own())
+        task.add_done_callback(lambda _: flow.close())  # It may be cancelled before it begins.
+        self._keep(task, done)
+
+    async def clean_up(self) -> None:
+        await cleanup.release_task_connections()
 
     async def see_through(self, work: Awaitable[T]) -> T:
         future = asyncio.ensure_future(work)

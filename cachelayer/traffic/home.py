@@ -1,8 +1,6 @@
 """What one cache's guards share in this process, however often they are made anew."""
 
-import os
 import re
-import threading
 from collections.abc import Callable, Hashable
 from typing import Literal
 from uuid import UUID
@@ -18,6 +16,7 @@ from cachelayer.core.engine import Engine
 from cachelayer.core.keys import digest
 from cachelayer.core.reporter import Figures
 from cachelayer.errors import ConfigError, UncacheableArgument
+from cachelayer.runtime import process
 
 OnOutage = Literal["local", "open", "closed"]
 
@@ -39,10 +38,13 @@ class Home:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._tallies: LRUCache[tuple[str, str], Tally] = LRUCache(_MAX_TALLIES)
-        self.begin_process()
+        self._lock = process.Lock()
+        self._restart(True)
+        process.on_restart(self._restart)
 
-    def begin_process(self) -> None:
-        self._lock = threading.Lock()
+    def _restart(self, forked: bool) -> None:
+        if not forked:
+            return
         self.limits, self.rooms = LocalLimits(self._clock), LocalRooms(self._clock)
         """For an outage."""
         self.refused: dict[Hashable, tuple[float, int, int, float]] = {}
@@ -91,12 +93,3 @@ def spelled(subject: object) -> str:
         )
     text = str.__str__(subject) if isinstance(subject, str) else str(subject)
     return text if is_readable(text) else "#" + digest(text).decode()
-
-
-def _after_fork() -> None:
-    for home in list(_homes.values()):
-        home.begin_process()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -16,6 +16,7 @@ from cachelayer.cache import Cache
 from cachelayer.core.link import log
 from cachelayer.core.runtime import Runtime, Signal
 from cachelayer.errors import CacheError, ConfigError, LockLost, LockTimeout
+from cachelayer.runtime import process, threads
 from cachelayer.traffic.alarms import alarms
 from cachelayer.traffic.home import FORMAT, read_name
 from cachelayer.traffic.lock_servers import LockServer, server_for
@@ -93,8 +94,8 @@ class Lock:
 
     def _leave(self) -> "Held | None":
         """Several are inside only after a loss. A block may end in another thread than it began in."""
-        caller, pid = _caller(), os.getpid()
-        entered = {each: by for each, by in self._entered.copy().items() if each._pid == pid}
+        caller = _caller()
+        entered = {each: by for each, by in self._entered.copy().items() if each._process.is_this_process()}
         held = next((each for each in entered if entered[each] == caller), next(iter(entered), None))
         if held:
             del self._entered[held]
@@ -120,7 +121,7 @@ class Held:
     def __init__(self, lock: Lock) -> None:
         self._server: LockServer = lock._server
         self._name, self._key, self._ttl = lock.name, lock._key, lock._ttl
-        self._owner, self._pid = os.urandom(8).hex()[:15].encode(), os.getpid()
+        self._owner, self._process = os.urandom(8).hex()[:15].encode(), process.Owner()
         self._until = self._server.clock() + self._ttl
         self._is_lost, self._stopping, self._ended = False, Signal(), Signal()
 
@@ -131,7 +132,7 @@ class Held:
     @property
     def lost(self) -> bool:
         """Whether another may hold it by now. This asks no server, and False is no proof: use the token."""
-        is_over = self._stopping.is_set or self._pid != os.getpid()
+        is_over = self._stopping.is_set or not self._process.is_this_process()
         return self._is_lost or is_over or self._server.clock() >= self._until
 
     def check(self) -> None:
@@ -145,7 +146,7 @@ class Held:
 
     def _start_keeping(self) -> None:
         try:
-            threading.Thread(target=self._keep, name="cachelayer-lock", daemon=True).start()
+            threads.start(self._keep, "cachelayer-lock")
         except RuntimeError:  # Out of threads, so nothing renews it.
             self._is_lost = True
             self._ended.set()
@@ -208,7 +209,8 @@ class Held:
         return is_over
 
     async def _release(self, runtime: Runtime, is_failing: bool) -> None:
-        if self._stopping.is_set or self._pid != os.getpid():  # A forked child doesn't hold its parent's.
+        # A forked child doesn't hold its parent's.
+        if self._stopping.is_set or not self._process.is_this_process():
             return
         self._stopping.set()
         if alarms.cancel(self._start_keeping):

@@ -1,13 +1,11 @@
 """Where a lock is kept, and how its waiters hear that it is free."""
 
-import os
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -16,6 +14,7 @@ from cachelayer.backend.traffic import Locks, Taken
 from cachelayer.config import reject_unknown
 from cachelayer.core.runtime import AsyncioRuntime, BlockingRuntime, Runtime, Signal
 from cachelayer.errors import BackendUnavailable, ConfigError
+from cachelayer.runtime import process, threads
 from cachelayer.traffic.home import home_of
 from cachelayer.urls import parse_url
 
@@ -102,20 +101,27 @@ class _BesideTheCache(LockServer):
 
 
 class _OnItsOwn(LockServer):
-    def __init__(self, locks: Locks) -> None:
+    def __init__(self, open_locks: Callable[[], Locks]) -> None:
         no_store: Any = None
-        self._locks, self._awaited = locks, in_threads(locks)
-        self._runtimes = BlockingRuntime(no_store), AsyncioRuntime(no_store)
+        self._open_locks, self._runtimes = open_locks, (BlockingRuntime(no_store), AsyncioRuntime(no_store))
+        self._restart(True)
+        process.on_restart(self._restart)
         self.clock, self.counts = time.monotonic, Counter()
-        self.shortest_ttl = locks.shortest_ttl
-        self._watches: dict[tuple[int, bytes], Signal] = {}
+        self.shortest_ttl = self._locks.shortest_ttl
+
+    def _restart(self, forked: bool) -> None:
+        self._locks = locks = self._open_locks()
+        self._awaited = locks if process.is_uwsgi_master() else in_threads(locks)
+        self._watches: dict[bytes, Signal] = {}
 
     @property
     def blocking(self) -> Runtime:
+        process.check()
         return self._runtimes[0]
 
     @property
     def asyncio(self) -> Runtime:
+        process.check()
         return self._runtimes[1]
 
     async def acquire(self, runtime: Runtime, name: bytes, owner: bytes, ttl: int) -> int | Taken:
@@ -131,18 +137,18 @@ class _OnItsOwn(LockServer):
 
     async def wait(self, runtime: Runtime, name: bytes, released: Signal, seconds: float) -> None:
         """One thread watches for all who wait for a name."""
-        watched = os.getpid(), name  # A parent's threads don't come along in a fork.
+        watches = self._watches
 
         def watch() -> None:
             try:
                 is_free = self._locks.watch(name, _POLL_WITH_MESSAGES)
             finally:
-                del self._watches[watched]
+                del watches[name]
             if is_free:
                 released.set()
 
-        if (shared := self._watches.setdefault(watched, released)) is released:
-            threading.Thread(target=watch, name="cachelayer-lock", daemon=True).start()
+        if (shared := watches.setdefault(name, released)) is released:
+            threads.start(watch, "cachelayer-lock")
         await runtime.wait(shared, seconds)
 
 
@@ -160,4 +166,4 @@ def _at(url: str) -> LockServer:
     except ImportError:
         raise ConfigError(f"{address.scheme}:// needs the extra {address.scheme!r}") from None
     reject_unknown(address.options, kind.url_options, "URL option")
-    return _OnItsOwn(kind(address))
+    return _OnItsOwn(partial(kind, address))

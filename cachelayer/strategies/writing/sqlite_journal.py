@@ -11,11 +11,12 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from hashlib import sha256
-from typing import IO
 from weakref import WeakSet
 
 from cachelayer.backend.journal import Appended, Dead, Entry, Journal, Status
 from cachelayer.errors import BackendUnavailable, ConfigError
+from cachelayer.runtime import process
+from cachelayer.strategies.writing.file_lock import FileLock, try_lock
 
 IN_MEMORY = ":memory:"
 _BUSY_SECONDS = 10.0
@@ -47,12 +48,22 @@ class SqliteJournal(Journal):
         self._lock, self._is_busy = threading.RLock(), False
         self._connection: sqlite3.Connection | None = None
         self._flusher: bytes | None = None
-        self._lock_file: IO[bytes] | None = None
+        self._lock_file: FileLock | None = None
+        process.on_restart(self._restart)
         _journals.add(self)
+
+    def _restart(self, forked: bool) -> None:
+        self._lock = threading.RLock()
+        if forked:
+            self._resign()  # Or its copy of the file would keep the lock after the parent has died.
+            self._connection, self._is_busy = None, False
 
     async def check(self) -> None:
         try:
             await self.status()
+            with self._transaction("DEFERRED"):  # A write that no flusher could save mustn't be acknowledged.
+                if self._flusher is None and self._become(b"check"):
+                    self._resign()
         except BackendUnavailable as error:
             hint = (
                 ""
@@ -114,15 +125,10 @@ class SqliteJournal(Journal):
 
     def _become(self, flusher: bytes) -> bool:
         if self._flusher is None and self._path != IN_MEMORY:
-            import fcntl
-
-            file = open(f"{os.path.realpath(self._path)}-{sha256(self._name).hexdigest()[:12]}.lock", "ab")  # noqa: SIM115
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                file.close()
+            name = sha256(self._name).hexdigest()[:12]
+            self._lock_file = try_lock(f"{os.path.realpath(self._path)}-{name}.lock")
+            if self._lock_file is None:
                 return False
-            self._lock_file = file
         self._flusher = self._flusher or flusher
         return self._flusher == flusher
 
@@ -223,6 +229,8 @@ class SqliteJournal(Journal):
                 raise BackendUnavailable(f"the journal {self._path}: {error}") from None
             finally:
                 self._is_busy = False
+                if process.is_uwsgi_master():
+                    self._disconnect()
 
     def _connect(self) -> sqlite3.Connection:
         db = sqlite3.connect(
@@ -264,31 +272,24 @@ def _when_free(db: sqlite3.Connection, statement: str) -> None:
 
 
 _journals: WeakSet[SqliteJournal] = WeakSet()
-_forking: list[SqliteJournal] = []
-_fork_lock = threading.Lock()
+_held_over_fork: list["threading.RLock"] = []
+_fork_lock = process.Lock()
 
 
 def _before_fork() -> None:
     """A connection that crosses a fork can corrupt its file."""
-    _fork_lock.acquire()
-    _forking.extend(_journals)
-    for journal in _forking:
+    _fork_lock.__enter__()
+    for journal in list(_journals):
         journal._lock.acquire()
+        _held_over_fork.append(journal._lock)
         journal._disconnect()
 
 
-def _after_fork(in_child: bool) -> None:
-    while _forking:
-        journal = _forking.pop()
-        if in_child:
-            journal._resign()  # Or its copy of the file would keep the lock after the parent has died.
-        journal._lock.release()
-    _fork_lock.release()
+def _after_fork() -> None:
+    while _held_over_fork:
+        _held_over_fork.pop().release()
+    _fork_lock.__exit__()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=lambda: _after_fork(False),
-        after_in_child=lambda: _after_fork(True),
-    )
+process.around_fork(_before_fork, _after_fork)
+process.on_restart(lambda forked: _held_over_fork.clear())

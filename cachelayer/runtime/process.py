@@ -1,0 +1,142 @@
+"""Notices when this process's threads, locks and connections have become useless, and has them made anew.
+
+That happens after a fork, and when gevent patches the standard library. Python's fork hooks can't be relied
+on, as uWSGI doesn't run them. So every way to a server calls `check` first.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from weakref import WeakMethod
+
+Restart = Callable[[bool], None]
+"""Gets True after a fork: no other thread exists, and every connection is still the parent's. Gets False if
+it is the same process, which only runs its threads in another way now."""
+
+
+class _Life:
+    """A stretch of time without a restart."""
+
+    def __init__(self) -> None:
+        self.pid, self.get_ident, self.is_uwsgi_master = os.getpid(), threading.get_ident, _is_uwsgi_master()
+        self.lock, self.is_restarting = threading.RLock(), False
+
+    def is_current(self) -> bool:
+        return (
+            self.pid == os.getpid()
+            and self.get_ident is threading.get_ident
+            # Without --master, the process that loaded the app goes on as the first worker.
+            and (not self.is_uwsgi_master or _is_uwsgi_master())
+        )
+
+
+def _is_uwsgi_master() -> bool:
+    uwsgi = sys.modules.get("uwsgi")
+    if uwsgi is None or not hasattr(uwsgi, "worker_id"):
+        return False
+    return uwsgi.worker_id() == 0 and uwsgi.masterpid() in (0, os.getpid())
+
+
+_life = _Life()
+_next: dict[_Life, _Life] = {}
+_restarts: dict[Callable[[], Restart | None], _Life] = {}
+"""In the order of their registration, each with the life in which its owner's state was made."""
+_inherited: list[object] = []
+
+
+def check() -> None:
+    """Restart everything that is registered, if need be. Otherwise this costs one `getpid`."""
+    if not _life.is_current():
+        _restart()
+
+
+def _restart() -> None:
+    global _life
+    life = _life
+    while not life.is_current():  # No lock can be trusted yet, so threads agree on a successor this way.
+        life = _next.setdefault(life, _Life())
+    with life.lock:
+        if life.is_restarting:
+            return
+        try:
+            life.is_restarting = True
+            for reference, made_in in _restarts.copy().items():
+                if made_in is not life and (restart := reference()):
+                    restart(made_in.pid != life.pid)
+                    _restarts[reference] = life
+            _life = life  # Last: until then other threads wait above, and a failure is tried again.
+        finally:
+            life.is_restarting = False
+
+
+def on_restart(restart: Restart) -> None:
+    """Register a function or a method, whose object is held weakly. It must not use a server."""
+    check()
+    if hasattr(restart, "__self__"):
+        _restarts[WeakMethod(restart, _restarts.pop)] = _current_life()
+    else:
+        _restarts[lambda: restart] = _current_life()
+
+
+def _current_life() -> _Life:
+    """During a restart, the one that is beginning."""
+    life = _life
+    while life in _next:
+        life = _next[life]
+    return life
+
+
+def is_uwsgi_master() -> bool:
+    """Whether this process will be forked, at any moment, without Python's knowledge.
+
+    It must then keep nothing that a child could use unchecked, such as local copies. And it must run no
+    thread: the child would wait for ever for the GIL, if that thread held it.
+    """
+    return _current_life().is_uwsgi_master
+
+
+def keep_inherited(thing: object) -> None:
+    """Never finalise something of the parent's, as that would disturb the parent."""
+    _inherited.append(thing)
+
+
+def around_fork(before: Callable[[], None], after: Callable[[], None]) -> None:
+    """For the forks that Python knows of. Both run in the parent: the child restarts."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=before, after_in_parent=after)
+
+
+class Owner:
+    """The process that made something. Takes no lock, so a finaliser may ask."""
+
+    __slots__ = ("_pid",)
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+
+    def is_this_process(self) -> bool:
+        return self._pid == os.getpid()
+
+
+class Lock:
+    """A lock that is free after a fork, and cooperative once gevent has patched. Taking it calls `check`."""
+
+    def __init__(self) -> None:
+        self._lock = self._taken = threading.Lock()
+        on_restart(self._restart)
+
+    def _restart(self, forked: bool) -> None:
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        check()
+        (lock := self._lock).acquire()
+        self._taken = lock
+
+    def __exit__(self, *_: object) -> None:
+        self._taken.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=check)

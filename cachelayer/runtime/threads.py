@@ -1,0 +1,79 @@
+"""The threads that cachelayer starts. None of them goes on in a forked child."""
+
+import atexit
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from cachelayer.runtime import process
+
+_greenlets: set[Any] = set()
+
+
+class _Forked(BaseException):
+    """Ends a green thread in a child. Unlike a real thread, it was copied by the fork."""
+
+
+def start(work: Callable[[], object], name: str) -> threading.Thread:
+    """Start a daemon thread. Raises `RuntimeError` if there are too many, or the interpreter is exiting."""
+    thread = threading.Thread(target=_run, args=(work,), name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+def _run(work: Callable[[], object]) -> None:
+    if greenlet := _current_greenlet():
+        _greenlets.add(greenlet)
+    try:
+        work()
+    except _Forked:
+        pass
+    finally:
+        _greenlets.discard(greenlet)
+
+
+def _current_greenlet() -> Any:
+    """None unless threads are gevent's."""
+    monkey = sys.modules.get("gevent.monkey")
+    return sys.modules["gevent"].getcurrent() if monkey and monkey.is_module_patched("threading") else None
+
+
+def leave_to_workers(begin: Callable[[], None], discard: Callable[[], None]) -> None:
+    """In a uWSGI master, have each worker call `begin`. Any other process calls `discard` when it exits."""
+    is_waiting = True
+
+    def restart(forked: bool) -> None:
+        nonlocal is_waiting
+        if is_waiting and sys.modules["uwsgi"].worker_id():
+            is_waiting = False
+            atexit.unregister(discard)
+            begin()
+
+    atexit.register(discard)
+    process.on_restart(restart)
+    _check_after_uwsgi_forks()
+
+
+@cache
+def _check_after_uwsgi_forks() -> None:
+    """Or else a worker restarts at its first use of a cache, as it does if the app replaces this hook."""
+    uwsgi = sys.modules["uwsgi"]
+    earlier = getattr(uwsgi, "post_fork_hook", None)
+
+    def hook() -> None:
+        if earlier:
+            earlier()
+        process.check()
+
+    if "gevent" not in uwsgi.opt:  # It patches after the hook.
+        vars(uwsgi)["post_fork_hook"] = hook
+
+
+@process.on_restart
+def _end_parents_greenlets(forked: bool) -> None:
+    if forked:
+        for greenlet in _greenlets - {_current_greenlet()}:
+            sys.modules["gevent"].kill(greenlet, _Forked)
+        _greenlets.clear()
