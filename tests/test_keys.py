@@ -280,7 +280,7 @@ def test_closures_are_told_apart_or_refused(cache):
         return cache.cached(60, **options)(lambda: str(captured))
 
     assert [make(captured)() for captured in (1, True, (1,), 1)] == ["1", "True", "(1,)", "1"]
-    assert make([1])() == "[1]"
+    assert [make([1])(), make([2])()] == ["[1]", "[2]"]
     with pytest.raises(ConfigError, match=r"'captured'.*name="):
         make([2])
     assert make([2], name="second")() == "[2]"
@@ -301,7 +301,7 @@ def test_bound_methods_and_partials(open_cache):
             return self.factor * number
 
     assert [cache.cached(60)(Scale(factor).times)(5) for factor in (2, 3)] == [10, 15]
-    for nameless in (Scale(Session()).times, functools.partial(Scale.times, Scale(2))):
+    for nameless in (Scale(Session()).times, functools.partial(Scale.times, Scale(Session()))):
         with pytest.raises(ConfigError, match="name="):
             cache.cached(60)(nameless)
-    assert cache.cached(60, name="double")(functools.partial(Scale.times, Scale(2)))(5) == 10
+    assert cache.cached(60)(functools.partial(Scale.times, Scale(2)))(5) == 10

@@ -52,7 +52,7 @@ class BatchFunction(CachedFunction):
         """Find the parameter with the ids, which a template may call `id`."""
         keyed, name = self._keying.keyed, self._parameters.function_name
         plain = [p.name for p in keyed if p.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)]
-        candidates = [p for p in plain if p not in ("self", "cls")]
+        candidates = [p for p in plain if not (self._parameters.owner and p == self._parameters.names[0])]
         if not self._over and len(candidates) > 1:
             candidates = [p for p in candidates if re.search("(^|_)(ids|keys)$", p)]
         if not self._over and len(candidates) == 1:
@@ -75,7 +75,7 @@ class BatchFunction(CachedFunction):
 
     def _extras(self, *instance: object) -> dict[str, Callable[..., Any]]:
         extras = super()._extras(*instance)
-        return {name: extras[name] for name in ("invalidate", "invalidate_all", "stats")}
+        return {name: extras[name] for name in extras.keys() - {"refresh", "keep_warm", "explain"}}
 
     def _keys(self, arguments: Arguments) -> list[Hashable]:
         """`invalidate` takes one id, or several. A tuple could be either."""

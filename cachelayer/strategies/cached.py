@@ -20,8 +20,9 @@ from cachelayer.core.runtime import Runtime
 from cachelayer.core.scopes import frozen_scope
 from cachelayer.core.stats import Stats, sum_up
 from cachelayer.errors import ConfigError
-from cachelayer.strategies.identity import Identity, fingerprint_of, identify
+from cachelayer.strategies.identity import Identity, identify, name_of
 from cachelayer.strategies.keying import Keying
+from cachelayer.strategies.lru_interface import lru_interface
 from cachelayer.strategies.methods import Method
 from cachelayer.strategies.options import BARE_DECORATOR, Options, is_async
 from cachelayer.strategies.parameters import Arguments, Parameters
@@ -59,32 +60,36 @@ class CachedFunction:
         function: Callable[..., Any],
         options: Options,
     ) -> None:
+        self._is_static = isinstance(function, staticmethod)
+        function = function.__func__ if isinstance(function, staticmethod) else function
         _check_cacheable(function)
-        identity, key = identify(function, options.name), options.key
+        name, key = name_of(function, options.name), options.key
         self._engine, self._function, self._shards = engine, function, options.shards
         self._is_async = is_async(function)
-        self._parameters = Parameters(function, identity.name)
+        self._parameters = Parameters(function, name)
         scope = frozen_scope(engine.settings.scope.of_results)
         self._keying = keying = Keying(self._parameters, options.ignore, key, scope)
         tags = self._tags(options)
         self._tagger = make_tagger(keying, tags) if tags else None
-        self._policy = policy = options.policy_for(identity.name, borrows=bool(keying.ignored or key))
+        self._policy = policy = options.policy_for(name, borrows=bool(keying.ignored or key))
         ages = bool(policy.refresh_ahead or policy.grace)
         self._call_type = AgingCall if ages else Call
         self._shield = Shield(engine, policy, options.cover) if ages or options.fallback else None
         self._fallback = None
         if options.fallback:
             if is_async(options.fallback) and not self._is_async:
-                raise ConfigError(f"{identity.name} isn't async, so its fallback can't be")
+                raise ConfigError(f"{name} isn't async, so its fallback can't be")
             self._fallback, _ = self._parameters.adapt(options.fallback, "fallback")
-        self._name = function_name(identity.name)
+        self._name = function_name(name)
         self._look_up = stacked_look_up(function, keying) if is_stacked(function) else keying.look_up
         self._has_facet = is_stacked(function) or keying.has_facet
         # Entries made under other options can't be trusted to mean the same.
-        meaning = options.version, keying.ignored, ages, *map(fingerprint_of, (key, tags, policy.when))
+        given = key, tags, policy.when
+        identity = identify(function, options.name, given, [parameter.name for parameter in keying.keyed])
+        meaning = options.version, keying.ignored, ages, *(callable(option) or option for option in given)
         release = release_of(engine.settings, function)
         self._variant = digest((*identity.fingerprint, freeze(meaning), release, self._kind), 6)
-        self._source, earlier = engine.register(Source(identity.name, options.copy), self._variant, identity)
+        self._source, earlier = engine.register(Source(name, options.copy), self._variant, identity)
         identity.check_same(cast(Identity, earlier))
 
     def _tags(self, options: Options) -> Tags:
@@ -100,9 +105,12 @@ class CachedFunction:
         return self._dress(wrapper)
 
     def _dress(self, wrapper: Callable[..., Any]) -> Any:
-        functools.update_wrapper(wrapper, self._function)
-        vars(wrapper).update(self._extras())
-        return Method.of(wrapper, self._extras) if self._parameters.names[:1] == ["self"] else wrapper
+        is_class = isinstance(self._function, type)  # Its attributes are for its instances.
+        functools.update_wrapper(wrapper, self._function, updated=() if is_class else ("__dict__",))
+        vars(wrapper).update(self._extras(), **lru_interface(self._engine, self._source, self._name))
+        if self._is_static:
+            return staticmethod(wrapper)
+        return Method(wrapper, self._extras) if self._parameters.owner == "instance" else wrapper
 
     def _extras(self, *instance: object) -> dict[str, Callable[..., Any]]:
         """What the decorated function gains. `instance` is given for a bound method."""
@@ -222,9 +230,9 @@ class CachedFunction:
 
 
 def _check_cacheable(function: object) -> None:
-    if isinstance(function, classmethod | staticmethod | property):
+    if isinstance(function, classmethod | property | functools.cached_property):
         raise ConfigError(f"put @{type(function).__name__} above @cache.cached, not below it")
-    if not callable(function) or isinstance(function, type):
+    if not callable(function):
         raise ConfigError(f"{BARE_DECORATOR}; it was given a {type(function).__name__}")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise ConfigError(

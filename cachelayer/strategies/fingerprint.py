@@ -38,11 +38,16 @@ from cachelayer.core.copying import is_immutable
 from cachelayer.core.django_keys import django_key
 from cachelayer.core.keys import PLAIN, UNKEYABLE, digest, freeze
 from cachelayer.core.kinds import kind_of
+from cachelayer.strategies.methods import EXTRAS_OF_A_CALL, BoundMethod
 
-_GAINED = frozenset(
-    {"invalidate", "invalidate_all", "refresh", "keep_warm", "explain", "stats"}
-    | {"cache_clear", "cache_info", "cache_parameters", "__wrapped__"}
-)
+_GAINED = EXTRAS_OF_A_CALL | {
+    "invalidate_all",
+    "stats",
+    "cache_clear",
+    "cache_info",
+    "cache_parameters",
+    "__wrapped__",
+}
 """The attributes that a function has only once it is cached."""
 _GETTERS = operator.attrgetter, operator.itemgetter, operator.methodcaller
 _STATELESS_BASES = "builtins", "abc", "typing", "types", "argparse", "collections", "collections.abc"
@@ -216,7 +221,7 @@ def _fixed_parts(value: Any) -> Iterable[object] | None:
     cls = type(value)
     if issubclass(cls, functools.partial):
         return value.func, value.args, *sorted(value.keywords.items())
-    if cls in (MethodType, classmethod, staticmethod):
+    if cls in (MethodType, BoundMethod, classmethod, staticmethod):
         return value.__func__, getattr(value, "__self__", None)
     if issubclass(cls, BuiltinFunctionType | MethodWrapperType):
         return value.__qualname__, value.__self__

@@ -3,14 +3,14 @@
 Its *name* says which entries an invalidation reaches. Its *fingerprint* says which values it may read.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from types import CellType
+from types import BuiltinFunctionType, CellType, MethodWrapperType
 from typing import Any
 
 from cachelayer.core.classes import module_name
-from cachelayer.core.keys import UNKEYABLE, freeze
 from cachelayer.errors import ConfigError
 from cachelayer.strategies.fingerprint import Snapshot, Walk, contents
 
@@ -52,8 +52,8 @@ def identify(
 ) -> Identity:
     """`options` are the values of `key`, `tags` and `when`. The defaults of `keyed` are in the keys."""
     walk, (*_, innermost) = Walk(), layers_of(function)
-    for owner in _owners(function):
-        walk.take_by_key(owner)
+    for bound in _bound_objects(function):
+        walk.take_by_key(bound)
     fingerprint = walk.fingerprint((function, *filter(callable, options)), innermost, keyed)
     return Identity(name_of(function, name), [fingerprint], name is not None, walk.mutable, walk.constants)
 
@@ -63,20 +63,29 @@ def name_of(function: Callable[..., Any], name: str | None) -> str:
         if not (isinstance(name, str) and name):
             raise ConfigError("name must be a string that isn't empty")
         return name
-    if not hasattr(function, "__qualname__"):
-        raise ConfigError(f"a {type(function).__name__} object has no name. {_CURE}")
-    name = f"{module_name(function.__module__ or 'builtins')}.{function.__qualname__}"
-    try:
-        freeze(list(_owners(function)))
-    except UNKEYABLE:
-        raise ConfigError(f"{name} is bound to an object without __cache_key__. {_CURE}") from None
+    layers = list(layers_of(function))
+    named = next((layer for layer in layers if hasattr(layer, "__qualname__")), type(layers[-1]))
+    module = getattr(named, "__module__", None) or getattr(named, "__objclass__", object).__module__
+    name = f"{module_name(module)}.{named.__qualname__}"
+    for bound in _bound_objects(function):
+        (walk := Walk()).take_by_key(bound)
+        walk.fingerprint(bound)
+        if walk.mutable:
+            raise ConfigError(
+                f"{name} is bound to a {type(bound).__name__} object without __cache_key__. {_CURE}"
+            )
     return name
 
 
-def _owners(function: Callable[..., Any]) -> Iterator[object]:
+def _bound_objects(function: Callable[..., Any]) -> Iterator[object]:
+    """What a bound method, a partial or a callable object has in place of arguments."""
     for layer in layers_of(function):
-        if inspect.ismethod(layer) or (inspect.isbuiltin(layer) and not inspect.ismodule(layer.__self__)):
+        if inspect.ismethod(layer) or isinstance(layer, BuiltinFunctionType | MethodWrapperType):
             yield layer.__self__
+        elif isinstance(layer, functools.partial):
+            yield from (*layer.args, *layer.keywords.values())
+        elif not hasattr(layer, "__qualname__"):
+            yield layer
 
 
 def fingerprint_of(option: object) -> object:
@@ -89,4 +98,5 @@ def layers_of(function: Any) -> Iterator[Any]:
     inspect.unwrap(function)  # Raises on a cycle.
     while function is not None:
         yield function
-        function = getattr(function, "__wrapped__", None) or getattr(function, "func", None)
+        is_partial = isinstance(function, functools.partial)
+        function = function.func if is_partial else getattr(function, "__wrapped__", None)

@@ -41,7 +41,7 @@ class Keying:
             name for name in parameters.names if name in self.declared_ignored or name not in used
         ]
         self.keyed = [parameter for parameter in parameters.all if parameter.name not in self.ignored]
-        owner = parameters.names[0] if parameters.names[:1] in (["self"], ["cls"]) else None
+        owner = parameters.names[0] if parameters.owner else None
         if owner and owner not in used and owner not in self.declared_ignored:
             raise ConfigError(
                 f"key= leaves out {owner!r} of {parameters.function_name}: "
@@ -69,7 +69,7 @@ class Keying:
             return key, arguments
         owner: Any = None
         if self.unkeyed_owner:
-            owner = arguments[0] if self.unkeyed_owner == "cls" else type(arguments[0])
+            owner = arguments[0] if self.parameters.owner == "class" else type(arguments[0])
         return (key, (owner, self.scope()) if self.scope else owner), arguments
 
     def _freeze(self, parameter: Parameter, value: Any) -> Hashable:
@@ -85,7 +85,7 @@ class Keying:
     def bind(self, instance: Arguments, args: Arguments, kwargs: dict[str, Any]) -> Arguments:
         """Bind the arguments of `invalidate`, which leave out the ignored ones, without guessing."""
         parameters, name = self.parameters, self.parameters.function_name
-        if not instance and args and parameters.names[0] in ("self", "cls") and type(args[0]) in PLAIN:
+        if not instance and args and parameters.owner and type(args[0]) in PLAIN:
             raise TypeError(f"{name} is not bound here: pass the class or the instance as the first argument")
         positional = list(instance + args)
         keywords_work = all(p.kind not in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL) for p in self.keyed)

@@ -3,31 +3,35 @@
 Arguments travel as a tuple with one item per parameter, `*args` and `**kwargs` each being one.
 """
 
+import functools
 import inspect
+import linecache
 import re
 from collections.abc import Callable, Iterable
 from inspect import Parameter
+from itertools import takewhile
 from string import Formatter
-from typing import Any
+from typing import Any, Literal
 
 from cachelayer.config import reject_unknown
 from cachelayer.errors import ConfigError, UncacheableArgument
 
 Arguments = tuple[Any, ...]
+Owner = Literal["instance", "class"] | None
 
 _FIELD = re.compile(r"([^\W\d]\w*)(\.\w+|\[[^]]+\])*")
+_ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
 
 class Parameters:
     def __init__(self, function: Callable[..., Any], function_name: str) -> None:
-        try:
-            self.signature = inspect.signature(function)
-        except ValueError:
-            raise ConfigError(f"{function_name} has no signature: wrap it in a function") from None
+        self.signature = _signature_of(function)
         self.function_name = function_name
         self.all = list(self.signature.parameters.values())
         self.names = list(self.signature.parameters)
         self.all_positional = all(p.kind <= Parameter.POSITIONAL_OR_KEYWORD for p in self.all)
+        self.owner = _owner(function, self.all[0]) if self.all else None
+        """What the first parameter is, in a method."""
 
     def bind(self, args: Arguments, kwargs: dict[str, Any]) -> Arguments:
         bound = self.signature.bind(*args, **kwargs)
@@ -91,3 +95,32 @@ class Parameters:
             raise UncacheableArgument(
                 f"{{{field}}} can't be filled in for {self.function_name}: {error!r}"
             ) from None
+
+
+def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    if isinstance(function, functools.partial):
+        # Django's method_decorator marks a partial as wrapping the method, whose `self` it has bound.
+        function = functools.partial(function.func, *function.args, **function.keywords)
+    try:
+        return inspect.signature(function)
+    except ValueError:  # Some built-ins have none.
+        return _ANY_ARGUMENTS
+
+
+def _owner(function: Callable[..., Any], first: Parameter) -> Owner:
+    if first.kind > Parameter.POSITIONAL_OR_KEYWORD or hasattr(function, "__objclass__"):  # As str.upper has.
+        return None
+    if first.name in ("self", "cls"):
+        return "instance" if first.name == "self" else "class"
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or code.co_varnames[:1] != (first.name,):
+        return None
+    scope = code.co_qualname.rpartition(".")[0]
+    if not scope or scope.endswith(">"):  # It isn't defined in a class.
+        return None
+    # A decorator above ours has not run yet, so only the source tells a method from a static method.
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    decorators = "".join(takewhile(lambda line: not re.match(r"\s*(async\s+)?def\s", line), lines))
+    if not decorators.lstrip().startswith("@") or re.search(r"@[\w.]*static", decorators):
+        return None
+    return "class" if re.search(r"@[\w.]*class_?(method|property)", decorators) else "instance"

@@ -5,6 +5,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overloa
 
 from cachelayer.core.stats import Stats
 from cachelayer.strategies.cached import Explanation
+from cachelayer.strategies.lru_interface import CacheInfo
 from cachelayer.strategies.shielding import Schedule
 
 P = ParamSpec("P")
@@ -20,6 +21,9 @@ class CachedBatch(Protocol[P, R_co]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
     def stats(self) -> Stats: ...
+    def cache_clear(self) -> None: ...
+    def cache_info(self) -> CacheInfo: ...
+    def cache_parameters(self) -> dict[str, Any]: ...
 
     @overload
     def invalidate(

@@ -67,7 +67,9 @@ def _compile(
 ) -> Callable[..., Any]:
     parameters, keyed = keying.parameters, [parameter.name for parameter in keying.keyed]
     arguments = "(" + "".join(f"{name}, " for name in parameters.names) + ")"
-    facet = {None: "None", "self": "_cl_type(self)", "cls": "cls"}[keying.unkeyed_owner]
+    facet = keying.unkeyed_owner or "None"
+    if keying.unkeyed_owner and parameters.owner == "instance":
+        facet = f"_cl_type({facet})"
     if keying.scope:
         facet = f"({facet}, _cl_scope())"
     text = template.format(
