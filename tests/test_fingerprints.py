@@ -10,6 +10,7 @@ from pathlib import Path
 
 import fastapi
 import pytest
+import sqlalchemy
 from django.utils.functional import SimpleLazyObject
 
 from cachelayer import ConfigError
@@ -127,18 +128,21 @@ def test_an_attribute_that_is_set_after_decoration_is_refused(cache):
         make(3)
 
 
-def test_a_librarys_objects_are_refused_wherever_they_are(cache):
+@pytest.mark.parametrize("opaque", [threading.Lock, object, lambda: sqlalchemy.Column("name")])
+def test_a_librarys_objects_are_refused_wherever_they_are(cache, opaque):
     def make(connection):
         return cache.cached(60, ignore=["db"])(lambda db=connection: 1)
 
-    make(first := threading.Lock()), make(first)
+    make(first := opaque()), make(first)
     with pytest.raises(ConfigError, match="'db'"):
-        make(threading.Lock())
+        make(opaque())
 
 
 def test_usual_defaults_do_not_stop_a_factory_from_running_twice(cache):
+    unset = object()
+
     def make():
-        unset, page, db = object(), fastapi.Query(1), fastapi.Depends(dict)
+        page, db = fastapi.Query(1), fastapi.Depends(dict)
 
         @cache.cached(60, ignore=["db"])
         def function(a=unset, b=[], page=page, db=db):  # noqa: B006

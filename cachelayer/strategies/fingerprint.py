@@ -11,22 +11,26 @@ import operator
 import re
 import sys
 import weakref
-from collections import deque
+from array import array
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import tzinfo
 from itertools import pairwise
 from types import (
     BuiltinFunctionType,
     CellType,
     CodeType,
     FunctionType,
+    GenericAlias,
     MappingProxyType,
     MemberDescriptorType,
     MethodDescriptorType,
     MethodType,
     MethodWrapperType,
     ModuleType,
+    UnionType,
     WrapperDescriptorType,
 )
 from typing import Any
@@ -50,7 +54,10 @@ _GAINED = EXTRAS_OF_A_CALL | {
 }
 """The attributes that a function has only once it is cached."""
 _GETTERS = operator.attrgetter, operator.itemgetter, operator.methodcaller
-_STATELESS_BASES = "builtins", "abc", "typing", "types", "argparse", "collections", "collections.abc"
+_DECLARE_PARAMETERS = "fastapi", "pydantic", "typer"
+"""Their defaults, such as `Query(1)`, are made anew with each function, and stand for the value inside."""
+_PLAIN_LIBRARIES = "abc", "argparse", "builtins", "collections", "string", "types", "typing"
+"""Their classes add no state but what the app gave them."""
 _UNSET = object()
 
 
@@ -109,8 +116,6 @@ class Walk:
             return self._function(value)
         if issubclass(cls, ModuleType):
             return "module", module_name(value.__name__)
-        if cls is object:  # A sentinel.
-            return "object"
         if _is_constant(value):
             with suppress(*UNKEYABLE):
                 return freeze(value)
@@ -146,8 +151,12 @@ class Walk:
     def _content(self, value: object, place: str) -> Hashable:
         cls = type(value)
         if cls in (list, dict):
-            with suppress(TypeError, ValueError, OverflowError):  # The quick way, for plain data.
-                return digest(msgpack.packb(value, strict_types=True))
+
+            def other(part: object) -> msgpack.ExtType:
+                return msgpack.ExtType(0, digest(self._describe(part, place)))
+
+            with suppress(ValueError, OverflowError):  # Quick for large tables, but it can't take a cycle.
+                return digest(msgpack.packb(value, strict_types=True, default=other))
         elif hasattr(cls, "__cache_key__") or (django_key(cls) and hasattr(cls, "_meta")):  # Or a row.
             with suppress(Exception):  # The object may be half built.
                 return freeze(value)
@@ -178,7 +187,7 @@ class Walk:
                     frozen = freeze(default)
                     yield name, None if name in self._keyed else frozen
                     continue
-            if _is_from_library(type(default)) and _has(default, "default"):  # Such as FastAPI's Query(1).
+            if _package(type(default)) in _DECLARE_PARAMETERS and _has(default, "default"):
                 yield name, self._all(type(default), [getattr(default, "default", None)], name)
             else:
                 yield name, self._describe(default, name)
@@ -231,8 +240,11 @@ def _fixed_parts(value: Any) -> Iterable[object] | None:
         return tuple(value.__reduce__())
     if cls is re.Pattern:
         return value.pattern, value.flags
-    if cls.__module__ == "typing" or hasattr(cls, "__args__"):  # Such as list[int].
+    if issubclass(cls, tzinfo | slice | GenericAlias | UnionType) or cls.__module__ == "typing":
         return [repr(value)]
+    for plain in (str, bytes, int, float):
+        if issubclass(cls, plain):
+            return plain.__repr__(value), *_own_state(value)
     if issubclass(cls, tuple | frozenset):
         return list(value)
     if callable(value) and _has(value, "__wrapped__"):  # A decorator that is an object. wrapt has its own.
@@ -250,10 +262,10 @@ def _current_parts(value: Any) -> Iterable[object]:
         return [contents(value)]
     if issubclass(cls, dict) or cls is MappingProxyType:
         items = _items(value) if cls is MappingProxyType else tuple(dict.items(value))
-        return [*items, getattr(value, "default_factory", None) if _has(value, "default_factory") else None]
-    for container in (list, set, deque):
+        return *items, value.default_factory if issubclass(cls, defaultdict) else None, *_own_state(value)
+    for container in (list, set, deque, array):
         if issubclass(cls, container):
-            return list(container.__iter__(value))
+            return *container.__iter__(value), *_own_state(value)
     if kind := kind_of(cls):
         with suppress(*UNKEYABLE):
             return [cls, *kind.split(value)]
@@ -267,7 +279,7 @@ def _items(mapping: Any) -> tuple[object, ...]:
 def _own_state(value: Any) -> list[object]:
     """The attributes of one of the app's objects. A library's hold process ids, clocks and the like."""
     cls = type(value)
-    if any(_is_from_library(base) and base.__module__ not in _STATELESS_BASES for base in cls.__mro__):
+    if any(_is_from_library(base) and _package(base) not in _PLAIN_LIBRARIES for base in cls.__mro__):
         return []
     state = {}
     with suppress(AttributeError):
@@ -281,8 +293,12 @@ def _own_state(value: Any) -> list[object]:
     return [cls, inspect.getattr_static(cls, "__call__", None) if callable(value) else None, *named]
 
 
+def _package(cls: type) -> str:
+    return str(cls.__module__).partition(".")[0]
+
+
 def _is_from_library(cls: type) -> bool:
-    package = str(cls.__module__).partition(".")[0]
+    package = _package(cls)
     if package in sys.stdlib_module_names or package.startswith("cachelayer"):
         return True
     return bool(re.search(r"(site|dist)-packages", getattr(sys.modules.get(package), "__file__", "") or ""))

@@ -5,6 +5,7 @@ import operator
 import re
 import types
 from dataclasses import dataclass
+from datetime import timedelta, timezone
 
 import wrapt
 
@@ -60,6 +61,10 @@ def by_wrapt(n):
 @dataclass(frozen=True)
 class Holder:
     helper: object
+
+
+class Text(str):
+    pass
 
 
 class Scale:
@@ -125,6 +130,11 @@ FIXED = {
     "built-in method": captures(lambda n: n.__mul__),
     "method caller": captures(lambda n: operator.methodcaller("__mul__", n)),
     "pattern": captures(lambda n: re.compile(str(n)), lambda pattern, number: int(pattern.pattern) * number),
+    "time zone": captures(
+        lambda n: timezone(timedelta(hours=n)),
+        lambda zone, number: zone.utcoffset(None).seconds // 3600 * number,
+    ),
+    "subclass of str": captures(Text, lambda text, number: int(text) * number),
     "lru_cache": captures(lambda n: functools.lru_cache(with_default(n))),
     "cached helper": captures(lambda n: Cache("memory://").cached(60)(with_default(n))),
     "tuple": captures(lambda n: (with_default(n),), first),
