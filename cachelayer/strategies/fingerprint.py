@@ -113,6 +113,7 @@ class Walk:
     def _describe_new(self, value: Any, place: str) -> Hashable:
         cls = type(value)  # Not isinstance, which would wake a lazy object.
         if cls is FunctionType:
+            self._note_attributes(value)
             return self._function(value)
         if issubclass(cls, ModuleType):
             return "module", module_name(value.__name__)
@@ -122,7 +123,14 @@ class Walk:
         parts = _fixed_parts(value)
         if parts is None:
             return self._mutable(value, place)
+        if callable(value):
+            self._note_attributes(value)
         return self._all(cls, parts, place)
+
+    def _note_attributes(self, function: object) -> None:
+        attributes = _instance_dict(function)
+        own = sorted(name for name in attributes if not name.startswith("__") and name not in _GAINED)
+        self._attributes += [(len(self._seen), name, attributes[name]) for name in own]
 
     def _all(self, cls: type, parts: Iterable[object], place: str) -> Hashable:
         described = [self._describe(part, place) for part in parts]
@@ -168,8 +176,6 @@ class Walk:
         if wrapped is not None and (module.startswith("cachelayer.") or "_cl_miss" in function.__globals__):
             return "cached", self._describe(wrapped, "function")
         self._names_in_code.update(_names(code))
-        own = sorted(name for name in vars(function) if not name.startswith("__") and name not in _GAINED)
-        self._attributes += [(len(self._seen), name, vars(function)[name]) for name in own]
         return (
             None if function is self._subject else (module_name(module), code.co_qualname),
             _code(code),
@@ -281,9 +287,7 @@ def _own_state(value: Any) -> list[object]:
     cls = type(value)
     if any(_is_from_library(base) and _package(base) not in _PLAIN_LIBRARIES for base in cls.__mro__):
         return []
-    state = {}
-    with suppress(AttributeError):
-        state.update(object.__getattribute__(value, "__dict__"))
+    state = _instance_dict(value)
     for base in cls.__mro__:
         for name, member in vars(base).items() if "__slots__" in vars(base) else ():
             if type(member) is MemberDescriptorType:
@@ -291,6 +295,13 @@ def _own_state(value: Any) -> list[object]:
                     state[name] = member.__get__(value)
     named = [(name, state[name]) for name in sorted(state, key=str) if not str(name).startswith("__")]
     return [cls, inspect.getattr_static(cls, "__call__", None) if callable(value) else None, *named]
+
+
+def _instance_dict(value: object) -> dict[str, object]:
+    try:
+        return dict(object.__getattribute__(value, "__dict__"))
+    except AttributeError:
+        return {}
 
 
 def _package(cls: type) -> str:

@@ -32,6 +32,15 @@ def with_attribute(n):
     return helper
 
 
+def reads_attribute_of(wrap):
+    def make(n):
+        helper = wrap(times)
+        helper.factor = n
+        return helper
+
+    return captures(make, lambda helper, number: helper(helper.factor, number))
+
+
 def recursive(n):
     def helper(number, factor=n):
         return factor * number if number < 100 else helper(number - 1) + factor
@@ -124,6 +133,9 @@ FIXED = {
     "default that is a helper": captures(lambda n: with_helper_default(with_default(n))),
     "recursive helper": captures(recursive),
     "attribute": captures(with_attribute),
+    "attribute of a partial": reads_attribute_of(functools.partial),
+    "attribute of an lru_cache": reads_attribute_of(functools.lru_cache),
+    "attribute of a cached helper": reads_attribute_of(lambda helper: Cache("memory://").cached(60)(helper)),
     "partial": captures(lambda n: functools.partial(times, n)),
     "partial with a keyword": captures(lambda n: functools.partial(with_default(0), factor=n)),
     "partial of a built-in": captures(lambda n: functools.partial(operator.mul, n)),
