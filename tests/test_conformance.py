@@ -1,3 +1,14 @@
 """The shipped suite, on every backend."""
 
+from functools import partial
+
+import pytest
+
 from cachelayer_conformance import *  # noqa: F403
+from cachelayer_conformance import one_load
+
+
+@pytest.mark.chaos
+@pytest.mark.parametrize("keys", [1, 5000])
+async def test_five_thousand_tasks_need_no_long_timeout(open_cache, url, keys):
+    await one_load.test_five_thousand_tasks(partial(open_cache, timeout=0.5), url, keys)

@@ -191,6 +191,7 @@ cache = cachelayer.Cache(sys.argv[1])
 async def hang():
     await asyncio.Event().wait()
 async def main():
+    asyncio.get_running_loop().slow_callback_duration = 60  # Or a busy core makes asyncio warn.
     task = asyncio.create_task(hang())
     await cache.aio.set("key", 1, 60)
 asyncio.run(main())

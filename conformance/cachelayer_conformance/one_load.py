@@ -215,7 +215,7 @@ def test_threads_and_several_loops_share_one_load(open_cache, url, origin):
 
 @pytest.mark.parametrize("keys", [1, 5000])
 async def test_five_thousand_tasks(open_cache, url, keys):
-    cache = open_cache(url, timeout=0.5)
+    cache = open_cache(url)
 
     @cache.cached(60)
     async def double(number):
