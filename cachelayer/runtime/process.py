@@ -8,7 +8,8 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from weakref import WeakMethod
+from types import MethodType
+from weakref import WeakKeyDictionary
 
 Restart = Callable[[bool], None]
 """Gets True after a fork: no other thread exists, and every connection is still the parent's. Gets False if
@@ -40,8 +41,8 @@ def _is_uwsgi_master() -> bool:
 
 _life = _Life()
 _next: dict[_Life, _Life] = {}
-_restarts: dict[Callable[[], Restart | None], _Life] = {}
-"""In the order of their registration, each with the life in which its owner's state was made."""
+_registered: WeakKeyDictionary[object, tuple[Callable[..., None], _Life]] = WeakKeyDictionary()
+"""By owner, in order: the way to restart it, and the life in which its state was made."""
 _inherited: list[object] = []
 
 
@@ -61,22 +62,22 @@ def _restart() -> None:
             return
         try:
             life.is_restarting = True
-            for reference, made_in in _restarts.copy().items():
-                if made_in is not life and (restart := reference()):
-                    restart(made_in.pid != life.pid)
-                    _restarts[reference] = life
+            for owner, (restart, made_in) in list(_registered.items()):
+                if made_in is not life:
+                    (restart if owner is restart else MethodType(restart, owner))(made_in.pid != life.pid)
+                    _registered[owner] = restart, life
             _life = life  # Last: until then other threads wait above, and a failure is tried again.
         finally:
             life.is_restarting = False
 
 
 def on_restart(restart: Restart) -> None:
-    """Register a function or a method, whose object is held weakly. It must not use a server."""
+    """Register a function, or one method of an object, which is held weakly. It must not use a server."""
     check()
-    if hasattr(restart, "__self__"):
-        _restarts[WeakMethod(restart, _restarts.pop)] = _current_life()
+    if isinstance(restart, MethodType):
+        _registered[restart.__self__] = restart.__func__, _current_life()
     else:
-        _restarts[lambda: restart] = _current_life()
+        _registered[restart] = restart, _current_life()
 
 
 def _current_life() -> _Life:

@@ -24,6 +24,7 @@ def start(work: Callable[[], object], name: str) -> threading.Thread:
 
 
 def _run(work: Callable[[], object]) -> None:
+    thread = threading.current_thread()
     if greenlet := _current_greenlet():
         _greenlets.add(greenlet)
     try:
@@ -32,6 +33,8 @@ def _run(work: Callable[[], object]) -> None:
         pass
     finally:
         _greenlets.discard(greenlet)
+        # An ending thread deletes its entry, and fails loudly if a fork or gevent's patch has lost it.
+        vars(threading).get("_active", {}).setdefault(threading.get_ident(), thread)
 
 
 def _current_greenlet() -> Any:
