@@ -15,7 +15,7 @@ from cachelayer.backend import Slot
 from cachelayer.core.classes import class_name
 from cachelayer.core.keys import digest, freezers
 from cachelayer.core.kinds import NATIVE, Kind, Unsupported, add_kind
-from cachelayer.core.packing import UnknownKind, pack, unpack
+from cachelayer.core.packing import Describe, Resolve, UnknownKind, describe_kind, pack, resolve_kind, unpack
 from cachelayer.errors import ConfigError, UncacheableValue
 
 T = TypeVar("T")
@@ -48,7 +48,8 @@ def register_type(
     """Let instances of exactly `cls` be stored, and be used as arguments.
 
     `encode` returns anything storable, and `decode` turns that back into an equal instance. Entries
-    written under another `version` read as misses.
+    written under another `version` read as misses. Register an earlier version first, and `WriteBehind` can
+    still save the writes that it made.
     """
     if not (isinstance(cls, type) and callable(encode) and callable(decode)):
         raise ConfigError("register_type takes a class, an encoding function and a decoding function")
@@ -92,17 +93,19 @@ class Codec:
         self._namespace = namespace.encode()
         self._secret = pickle_secret
 
-    def encode(self, value: object, slot: Slot, label: str) -> bytes:
+    def encode(self, value: object, slot: Slot, label: str, describe: Describe = describe_kind) -> bytes:
         """Raises `UncacheableValue`, naming `label` as where the value came from."""
         try:
-            table, body = pack(value)
+            table, body = pack(value, describe)
             length = len(table)
         except Unsupported as error:
             body = self._pickle(value, label, error)
             table, length = self._sign(slot, body), _PICKLED
         return _envelope(length, table, body)
 
-    def decode(self, payload: bytes | memoryview, slot: Slot, is_inner: bool = False) -> Any:
+    def decode(
+        self, payload: bytes | memoryview, slot: Slot, is_inner: bool = False, resolve: Resolve = resolve_kind
+    ) -> Any:
         """Raises `Unreadable`, whatever is wrong with the bytes."""
         try:
             version, checksum, length, _ = _HEADER.unpack_from(payload)
@@ -112,7 +115,7 @@ class Codec:
             if length == 0:
                 return msgpack.unpackb(rest, strict_map_key=False, unicode_errors="surrogatepass")
             if length > 0:
-                return unpack(rest[:length], rest[length:])
+                return unpack(rest[:length], rest[length:], resolve)
             if length == _COMPRESSED and not is_inner:
                 return self.decode(memoryview(decompressobj().decompress(rest, MAX_COMPRESSED)), slot, True)
             signature, body = rest[:_SIGNATURE_BYTES], rest[_SIGNATURE_BYTES:]

@@ -15,7 +15,8 @@ from uuid import UUID
 
 from cachelayer.core.classes import class_name
 from cachelayer.core.django_keys import django_key
-from cachelayer.core.kinds import Kind, Unsupported, kind_of, lazy_attributes
+from cachelayer.core.kinds import Kind, Unsupported, kind_of
+from cachelayer.core.schemas import lazy_attributes
 from cachelayer.errors import UncacheableArgument
 
 Freezer = Callable[[Any], Hashable]

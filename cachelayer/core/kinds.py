@@ -4,15 +4,21 @@ Keys, stored values and copies all rest on this one table.
 """
 
 import dataclasses
-import re
 import sys
-from collections.abc import Callable, Iterable
-from enum import Enum, Flag
-from hashlib import blake2b
-from types import MemberDescriptorType
+from collections import namedtuple
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
-from cachelayer.core.classes import class_name, find_class
+from cachelayer.core.classes import class_name, definition_of, find_class, remember
+from cachelayer.core.schemas import (
+    Schema,
+    first_format_fields,
+    first_format_shape,
+    lazy_attributes,
+    schema_of,
+    slots_of,
+)
 
 NATIVE = frozenset({str, int, float, bool, bytes, type(None)})
 """Immutable, and stored by msgpack as they are."""
@@ -34,6 +40,17 @@ class Kind:
     """What the parts are called in an error's path. An empty label marks a dict of attributes."""
     hidden_bytes: int = 0
     """What an instance holds beside its parts."""
+    cls: Any = None
+    """The user's class, if there is a `schema`."""
+    schema: Schema | None = None
+    first_shape: str = ""
+    """See `first_format_shape`."""
+
+    def fits(self, shape: str) -> bool:
+        """A shape of the first format says enough only if no field's type has arguments."""
+        if self.schema and shape == self.first_shape:
+            return not any("[" in text or "(" in text for text in self.schema.fields.values())
+        return shape == self.shape
 
 
 class Unsupported(Exception):
@@ -49,58 +66,54 @@ class Unsupported(Exception):
 
 
 _by_type: dict[type, Kind] = {}
+_added: dict[type, Kind] = {}
 _by_name: dict[str, Kind] = {}
+_by_version: dict[tuple[str, str], Kind] = {}
 
 
 def add_kind(cls: type | None, kind: Kind) -> None:
-    _by_name[kind.name] = kind
+    _by_name[kind.name] = _by_version[kind.name, kind.shape] = kind
     if cls:
-        _by_type[cls] = kind
+        _by_type[cls] = _added[cls] = kind
 
 
 def kind_of(cls: type) -> Kind | None:
     kind = _by_type.get(cls)
-    if kind is None and (kind := _derive(cls)):
-        _by_type[cls] = kind
+    if kind is None and (kind := _added.get(cls) or _derive(cls)):
+        remember(_by_type, cls, kind)
     return kind
 
 
 def kind_named(name: str) -> Kind | None:
     if name in _by_name:
         return _by_name[name]
-    cls = find_class(name)
+    path, has_fields, fields = name.partition("(") if name.endswith(")") else (name, "", "")
+    cls = find_class(path)
+    if cls is None and has_fields:
+        return _tuple_like(path, fields[:-1])
     return kind_of(cls) if cls else None
 
 
+def added_kind(name: str, shape: str) -> Kind | None:
+    """Even one that a later `register_type` has replaced."""
+    return _by_version.get((name, shape))
+
+
 def _derive(cls: Any) -> Kind | None:
-    if issubclass(cls, Flag):
-        return Kind(
-            class_name(cls), lambda v: [v.value], lambda p: cls(p[0]), scalar=True, shape=_members(cls)
-        )
-    if issubclass(cls, Enum):
-        return Kind(
-            class_name(cls), lambda v: [v._name_], lambda p: cls[p[0]], scalar=True, shape=_members(cls)
-        )
-    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
-        return _named_tuple(cls)
-    pydantic = sys.modules.get("pydantic.main")
-    if pydantic and issubclass(cls, pydantic.BaseModel):
-        return _model(cls, pydantic.BaseModel)
     if cls.__module__ == "pydantic.networks" and cls.__name__.endswith(("Url", "Dsn")):
         return Kind(class_name(cls), lambda v: [str(v)], lambda p: cls(p[0]), scalar=True)
-    if dataclasses.is_dataclass(cls):
-        return _dataclass(cls)
-    return None
+    if (schema := schema_of(cls)) is None or (kind := _FORMS[schema.form](cls)) is None:
+        return None
+    first_shape = first_format_shape(first_format_fields(cls, schema).values())
+    return dataclasses.replace(kind, shape=schema.shape, cls=cls, schema=schema, first_shape=first_shape)
 
 
-def _members(cls: type[Enum]) -> str:
-    return _shape(f"{name} {member.value!r}" for name, member in cls.__members__.items())
+def _flag(cls: Any) -> Kind:
+    return Kind(class_name(cls), lambda v: [v.value], lambda p: cls(p[0]), scalar=True)
 
 
-def _shape(fields: Iterable[str]) -> str:
-    # Addresses, module paths and the order of a union's members can differ between processes.
-    words = [sorted(set(re.findall(r"\w+(?![\w.])", re.sub(r"0x\w+", "", field)))) for field in fields]
-    return blake2b(str(words).encode(), digest_size=6).hexdigest()
+def _enum(cls: Any) -> Kind:
+    return Kind(class_name(cls), lambda v: [v._name_], lambda p: cls[p[0]], scalar=True)
 
 
 def _named_tuple(cls: Any) -> Kind:
@@ -109,10 +122,22 @@ def _named_tuple(cls: Any) -> Kind:
             raise Unsupported("is a named tuple with attributes beside its fields")
         return list(value)
 
-    types = getattr(cls, "__annotations__", {})
-    shape = _shape(f"{name} {types.get(name)}" for name in cls._fields)
-    labels = tuple(f".{name}" for name in cls._fields)
-    return Kind(class_name(cls), split, cls._make, immutable=True, shape=shape, labels=labels)
+    name, labels = class_name(cls), tuple(f".{name}" for name in cls._fields)
+    if "#" in name and definition_of(cls).is_bare_tuple and not getattr(cls, "__annotations__", None):
+        name += f"({','.join(cls._fields)})"  # Enough for `_tuple_like`.
+    return Kind(name, split, cls._make, immutable=True, labels=labels)
+
+
+def _tuple_like(name: str, fields: str) -> Kind | None:
+    """For a named tuple that a loader made, and that is gone or in another process."""
+    path, digests, *_ = name.split("#")
+    return kind_of(find_class(f"{path}#{digests}") or _make_tuple(path, fields))
+
+
+@lru_cache(256)
+def _make_tuple(path: str, fields: str) -> type:
+    module, _, name = path.partition(":")
+    return namedtuple(name, fields, rename=True, module=module)
 
 
 def _dataclass(cls: Any) -> Kind | None:
@@ -122,8 +147,7 @@ def _dataclass(cls: Any) -> Kind | None:
         has_dict = hasattr(new(cls), "__dict__")
     except TypeError:  # It extends a built-in type, whose state is out of reach.
         return None
-    members = [member for base in cls.__mro__ for member in vars(base).values()]
-    slots = [member for member in members if isinstance(member, MemberDescriptorType)]
+    slots = slots_of(cls)
 
     def split(value: Any) -> list[Any]:
         try:
@@ -149,19 +173,13 @@ def _dataclass(cls: Any) -> Kind | None:
         split if slots or not has_dict or hasattr(cls, "__parameters__") else lambda value: [value.__dict__],
         build,
         immutable=cls.__dataclass_params__.frozen and not lazy_attributes(cls),
-        shape=_shape(f"{field.name} {field.type}" for field in dataclasses.fields(cls)),
         labels=(*labels, "") if has_dict else tuple(labels),
     )
 
 
-def lazy_attributes(cls: type) -> set[str]:
-    """The names of a class's cached properties."""
-    members = (item for base in cls.__mro__ for item in vars(base).items())
-    return {name for name, member in members if type(member).__name__ == "cached_property"}
-
-
-def _model(cls: Any, base: type) -> Kind:
+def _model(cls: Any) -> Kind:
     """A pydantic model is rebuilt from its state, so validators don't run twice."""
+    base = sys.modules["pydantic.main"].BaseModel
     names = ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
     set_values, set_given, set_extra, set_private = (vars(base)[name].__set__ for name in names)
 
@@ -179,13 +197,19 @@ def _model(cls: Any, base: type) -> Kind:
         set_private(model, private)
         return model
 
-    fields = [f"{name} {field.annotation}" for name, field in cls.model_fields.items()]
-    shape = _shape([*fields, *cls.__private_attributes__])
     return Kind(
         class_name(cls),
         split,
         build,
-        shape=shape,
         labels=("", ".model_fields_set", "", ""),
-        hidden_bytes=sys.getsizeof(set(fields)),
+        hidden_bytes=sys.getsizeof(set(cls.model_fields)),
     )
+
+
+_FORMS: dict[str, Callable[[Any], Kind | None]] = {
+    "flag": _flag,
+    "enum": _enum,
+    "tuple": _named_tuple,
+    "model": _model,
+    "dataclass": _dataclass,
+}

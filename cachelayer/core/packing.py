@@ -4,7 +4,7 @@ A value that msgpack would change travels as a list of its parts, ending in a ma
 of kinds. A list of like rows travels as columns.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgpack
@@ -30,24 +30,39 @@ class UnknownKind(Exception):
     """Has the name of a class that this process lacks or has in another shape, and that shape."""
 
 
-def pack(value: object) -> tuple[bytes, bytes]:
+Describe = Callable[[Kind], object]
+"""Gives a kind's entry in the table."""
+Resolve = Callable[[Any], Kind]
+"""The way back."""
+
+
+def describe_kind(kind: Kind) -> object:
+    return kind.name, kind.shape
+
+
+def resolve_kind(entry: Any) -> Kind:
+    name, shape = entry
+    kind = kind_named(name)
+    if kind is None or (kind.shape != shape and not kind.fits(shape)):
+        raise UnknownKind(name, kind.shape if kind else None)
+    return kind
+
+
+def pack(value: object, describe: Describe = describe_kind) -> tuple[bytes, bytes]:
     """Return the table, which is empty for plain data, and the body. Raises `Unsupported`."""
     try:
         try:
-            return _Packing(by_columns=True).pack(value)
+            return _Packing(by_columns=True).pack(value, describe)
         except Unsupported:  # Only a walk row by row finds the path as the user knows it.
-            return _Packing(by_columns=False).pack(value)
+            return _Packing(by_columns=False).pack(value, describe)
     except RecursionError:
         raise Unsupported("is nested too deeply") from None
 
 
-def unpack(table: bytes | memoryview, body: bytes | memoryview) -> Any:
+def unpack(table: bytes | memoryview, body: bytes | memoryview, resolve: Resolve) -> Any:
     kinds = {}
-    for index, (name, shape) in enumerate(msgpack.unpackb(table)):
-        kind = kind_named(name)
-        if kind is None or kind.shape != shape:
-            raise UnknownKind(name, kind.shape if kind else None)
-        kinds[b"%d" % index] = kind
+    for index, entry in enumerate(msgpack.unpackb(table)):
+        kinds[b"%d" % index] = resolve(entry)
     return msgpack.unpackb(
         body,
         ext_hook=lambda _, index: kinds[index],
@@ -68,10 +83,10 @@ class _Packing:
         self._by_columns = by_columns
         self._markers: dict[Kind, Any] = {}
 
-    def pack(self, value: object) -> tuple[bytes, bytes]:
+    def pack(self, value: object, describe: Describe) -> tuple[bytes, bytes]:
         tree = self._flatten(value, MAX_DEPTH)
         body = msgpack.packb(tree, default=self._big_int, unicode_errors="surrogatepass")
-        table = msgpack.packb([(kind.name, kind.shape) for kind in self._markers]) if self._markers else b""
+        table = msgpack.packb(list(map(describe, self._markers))) if self._markers else b""
         return table, body
 
     def _flatten(self, value: Any, depth: int) -> Any:
