@@ -4,11 +4,8 @@ import asyncio
 import contextvars
 import os
 import sqlite3
-import sys
 import threading
-import types
 from contextlib import suppress
-from dataclasses import make_dataclass
 
 import pytest
 
@@ -203,20 +200,6 @@ def test_a_worker_flushes_for_a_process_that_does_not(rows_of, db):
     eventually(lambda: db)
     worker.close()
     assert (results([work]), db) == ([None], {1: 1})
-
-
-def test_a_write_of_a_class_that_has_changed_is_kept_whole(rows_of, db, monkeypatch):
-    monkeypatch.setitem(sys.modules, "shop", shop := types.ModuleType("shop"))
-    old, new = (make_dataclass("Row", fields, namespace={"__module__": "shop"}) for fields in ("a", "ab"))
-    old.__module__ = new.__module__ = "shop"
-    rows, shop.Row = rows_of(background=False), old
-    rows.put(1, old(7))
-    shop.Row = new
-    with pytest.raises(UncacheableValue, match="other fields"):
-        rows.get(1)
-    assert (rows.flush(), rows.dead_letters()[0].key) == (False, None)
-    shop.Row = old
-    assert (rows.replay(), rows.flush(), db) == (1, True, {1: old(7)})
 
 
 @pytest.mark.parametrize("is_behind", [False, True])

@@ -65,7 +65,11 @@ class WriteBehind(Table[K, V]):
         self.aio: AsyncWriteBehind[K, V] = AsyncWriteBehind(rows)
 
     def flush(self, timeout: Duration = 60) -> bool:
-        """Wait until every write acknowledged so far is saved. False if there are dead letters."""
+        """Wait until every write acknowledged so far is saved.
+
+        Returns:
+            False if there are dead letters, or writes that only another release can read.
+        """
         return run(self._rows.flush(self._engine.blocking, timeout))
 
     def run(self) -> None:

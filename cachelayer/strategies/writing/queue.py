@@ -113,8 +113,10 @@ class Queue(Rows):
 
     async def fetch(self, runtime: Runtime, key: object, call: Call) -> Any:
         if record := await self._journal(runtime).latest(call.key):
-            _, value = records.decode(self.engine.codec, call.key, record)
-            return None if value is DELETED else value
+            write = records.decode(self.engine.codec, call.key, record)
+            if self.name_of(write.key) != call.key:
+                raise BackendUnavailable(f"the journal of {self.name!r} answered with another key's write")
+            return None if write.value is DELETED else write.value
         return await self.load(runtime, key)
 
     async def write(self, runtime: Runtime, key: object, value: object) -> bool:
@@ -151,12 +153,15 @@ class Queue(Rows):
         journal, seconds, caller = self._journal(runtime), to_seconds(timeout, "timeout"), object()
         give_up, pause = time.monotonic() + seconds, _SHORTEST_POLL
         status = await journal.status()
-        newest, flusher = status.newest, None
+        newest, flusher, letters_seen = status.newest, None, 0
         try:
-            while status.backlog and status.oldest <= newest:
+            # Dead letters that the flusher hasn't seen may be writes that it will take up.
+            while (status.backlog and status.oldest <= newest) or status.dead not in (0, letters_seen):
                 with self._lock:
                     flusher = self._running_flusher(runtime)
                     flusher.hurry(caller)
+                if (handover := flusher.handover) and (is_saved := handover.outcome(newest)) is not None:
+                    return is_saved and not status.dead
                 if time.monotonic() > give_up:
                     why = f". The last error was {flusher.last_error}" if flusher.last_error else ""
                     raise FlushTimeout(
@@ -164,8 +169,11 @@ class Queue(Rows):
                     )
                 await runtime.sleep(pause)
                 pause = min(2 * pause, _LONGEST_POLL)
+                letters, letters_seen = status.dead, flusher.letters_seen
                 with suppress(BackendUnavailable):
                     status = await journal.status()
+                # Dead letters that go back in the queue get new ids.
+                newest = status.newest if status.dead < letters else min(newest, status.newest)
         finally:
             if flusher:
                 with self._lock:
@@ -217,7 +225,7 @@ class Queue(Rows):
         for dead in await self._journal(runtime).dead_letters(to_positive(limit, "limit")):
             key = value = None
             with suppress(UncacheableValue):
-                key, value = records.decode(self.engine.codec, dead.key, dead.record)
+                key, value, _ = records.decode(self.engine.codec, dead.key, dead.record)
             letters.append(DeadLetter(key, None if value is DELETED else value, value is DELETED, dead.error))
         return letters
 
