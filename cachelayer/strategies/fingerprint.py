@@ -117,6 +117,8 @@ class Walk:
             return self._function(value)
         if issubclass(cls, ModuleType):
             return "module", module_name(value.__name__)
+        if issubclass(cls, type) and _is_compiled(value):
+            return "class", value.__module__, value.__qualname__
         if _is_constant(value):
             with suppress(*UNKEYABLE):
                 return freeze(value)
@@ -222,6 +224,13 @@ def contents(cell: CellType) -> object:
         return cell.cell_contents
     except ValueError:
         return _UNSET
+
+
+def _is_compiled(cls: type) -> bool:
+    """A C extension's class is the same in every process, even if its module doesn't expose it."""
+    return any(
+        type(each) is WrapperDescriptorType and each.__objclass__ is cls for each in vars(cls).values()
+    )
 
 
 def _is_constant(value: object) -> bool:
