@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from cachelayer import Cache, ConfigError, units
 from cachelayer.backend import Changes, Found, Released, Slot, run
-from cachelayer.backend.partitioned import _judge, _other_names, _parse_lease
+from cachelayer.backend.partitioned_formats import Lease, stored_names, valid_entry
 from cachelayer.core import codec
 from cachelayer.core.aging import AgingCall
 from cachelayer.core.codec import Codec, Unreadable
@@ -105,12 +105,18 @@ def test_bus_messages(text):
 
 
 @often
-@given(mangled(b"k:key * t:a\n" + b"1" * 48 + b"\n99999999999999value", b"process.1 17 18.5 19.5"))
+@given(
+    mangled(
+        b"k:key * t:a\n" + b"1" * 48 + b"\n99999999999999value",
+        b"process.1 17 18.5 19.5",
+        b"zeAHLtspOrVTQUiixSgQAGV0DuQ==\n",
+    )
+)
 def test_entries_and_leases_of_partitioned_stores(stored):
     with only():
-        names = _other_names(SLOT, stored) or SLOT.names
-        assert isinstance(_judge(names, stored, [b"1" * 16] * len(names)), Found | None)
-        assert isinstance(_parse_lease(stored).since, int)
+        names = stored_names(SLOT, stored) or SLOT.names
+        assert isinstance(valid_entry(names, stored, [b"1" * 16] * len(names)), Found | None)
+        assert isinstance(Lease.parse(stored).since, int)
 
 
 @often

@@ -241,10 +241,10 @@ async def test_the_loop_runs_on_while_a_node_hangs(open_cache, nodes):
 
 
 def test_a_counter_outlives_a_new_node_but_not_a_missing_one(open_cache, four):
-    counter = Counter(open_cache(url(four[:3])), "views")
+    counter = Counter(open_cache(url(four[:3])), "views", accept_loss=True)
     for _ in range(60):
         counter.add()
-    assert Counter(open_cache(url(four)), "views").value() == 60
+    assert Counter(open_cache(url(four)), "views", accept_loss=True).value() == 60
     four[1].kill()
     with pytest.raises(BackendUnavailable):
         counter.value()

@@ -13,21 +13,21 @@ def test_an_outer_load_that_builds_on_a_fill_that_slipped_in(open_cache, url, or
     writer.get("warm up")
     loading, rendering, calls = origin.pause(), outer.pause(), [start(row)]
     loading.wait()
-    store = writer._engine.blocking.store
-    delete_tokens, deletes = store._delete_tokens, []
+    tokens = writer._engine.blocking.store._tokens
+    delete_tokens, deletes = tokens.delete, []
 
-    async def with_fills_between(names):
+    async def with_fills_between(names, *more):
         deletes.append(names)
         if len(deletes) == 2:  # After the first entry in the log, the page begins and reads the old row.
             calls.append(start(page))
             rendering.wait()
-        found_any = await delete_tokens(names)
+        found_any = await delete_tokens(names, *more)
         if len(deletes) <= 2:  # Each is stored before the round's entry in the log.
             (loading, rendering)[len(deletes) - 1].open()
             assert calls[-1].result(PATIENCE) == "old"
         return found_any
 
-    monkeypatch.setattr(store, "_delete_tokens", with_fills_between)
+    monkeypatch.setattr(tokens, "delete", with_fills_between)
     origin.value = "new"
     assert writer.invalidate_tags("tag")
     assert (page(), len(deletes)) == ("new", 4)

@@ -8,7 +8,7 @@ from cachelayer.backend import Busy, Found, Granted, Slot, Write, run
 from cachelayer.backend.journal import JournalTerms
 from cachelayer.strategies.writing.sqlite_journal import SqliteJournal
 
-TAGS = [b"t:a", b"t:b", b"t:c"]
+TAGS = [b"t:a", b"t:b", b"a:f"]
 
 
 def play(store, seed):
@@ -16,7 +16,7 @@ def play(store, seed):
     loads, answers = [], []
 
     def some_slot():
-        key = b"k:%d" % chance.randrange(3)
+        key = chance.choice([b"k:%d", b"c:f:%032d"]) % chance.randrange(2)
         return Slot(
             key, chance.choice([b"", b"v2"]), (key, b"*", *chance.sample(TAGS, chance.randrange(2))), 1
         )

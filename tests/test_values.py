@@ -211,7 +211,7 @@ def test_a_value_above_a_limit_is_returned_and_the_older_one_is_gone(connect, ur
     cache, other = connect(url, local_bytes=local_bytes), connect(url)
     big = b"x" * (cache._engine.backend.max_value_bytes + 1 if local_bytes == "200MB" else 200_000)
     cache.set("key", "old", 60)
-    assert cache.set("key", big, 60)
+    assert cache.set("key", big, 60) == (cache.get("key") == big)
     assert {cache.get("key"), other.get("key")} <= {big, None}
     assert cache.get_or_load("loaded", lambda: big, 60) == other.get_or_load("loaded", lambda: big, 60) == big
 

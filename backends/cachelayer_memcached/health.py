@@ -16,6 +16,15 @@ def _stats(client: Client) -> dict[bytes, object]:
         client.key_prefix = prefix
 
 
+def may_evict(node: Node) -> bool:
+    """A proxy or a hosted server that shows no settings may."""
+    try:
+        return bool(node.call(_stats)[b"evicts"] != b"off")
+    except Refused:
+        node.call(Client.get, b"position")  # Raises if it is out of reach.
+        return True
+
+
 def examine(node: Node) -> Iterator[Finding]:
     try:
         stats = node.call(_stats, even_if_out=True)

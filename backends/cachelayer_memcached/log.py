@@ -16,7 +16,7 @@ from cachelayer_memcached.membership import POSITION_KEY
 from cachelayer_memcached.node import Node, NodeClient, expiry, storing
 from cachelayer_memcached.nodes import Nodes
 
-_LOG_ITEMS = 2000
+_LOG_ITEMS = 10_000
 _LOG_NAMES = 10_000
 _ITEM_SECONDS = 600
 _POSITION_SECONDS = 29 * 86_400

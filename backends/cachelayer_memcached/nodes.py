@@ -15,6 +15,7 @@ from cachelayer.backend import BARRIER, Context, PartlyDelivered, Refused, is_pl
 from cachelayer.backend.partitions import TOKEN_BYTES, Item, Partitions
 from cachelayer.backend.tls import tls_context
 from cachelayer.errors import ConfigError
+from cachelayer_memcached.health import may_evict
 from cachelayer_memcached.membership import Membership
 from cachelayer_memcached.node import CHANGES_PER_TRIP, Node, NodeClient, Storing, overlap
 
@@ -134,6 +135,11 @@ class Nodes(Partitions):
         node = self._node(partition)
         while node.call(Client.incr, key, amount % 2**64) is None:
             node.call(Client.add, key, b"0")
+
+    async def why_counters_can_vanish(self) -> str | None:
+        if node := next(filter(may_evict, self.all), None):
+            return f"memcached://{node.name} may evict it: keep counters on Redis"
+        return None
 
     async def tend(self) -> bool:
         return self.membership.tend()

@@ -21,6 +21,7 @@ from cachelayer.backend import (
     Slot,
     Store,
     Write,
+    with_any_calls,
 )
 from cachelayer.backend.local_limits import LocalLimits
 from cachelayer.backend.local_rooms import LocalRooms
@@ -150,6 +151,13 @@ class MemoryStore(Store):
     async def position(self) -> int:
         return self._position
 
+    async def changes_since(self, since: int) -> Changes:
+        with self._lock:
+            if since < self._log_starts:
+                return Changes(since, self._position, None)
+            positions = {name: at for name, at in self._log.items() if at > since}
+            return Changes(since, self._position, list(positions), positions=positions)
+
     async def add_to_counter(self, name: bytes, shards: int, amount: int) -> None:
         with self._lock:
             self._counters[name] = (self._counters.get(name, 0) + amount + 2**63) % 2**64 - 2**63
@@ -197,6 +205,7 @@ class MemoryStore(Store):
         slot = write.slot
         value = _Value(write.payload, slot.names, self._tokens(slot.names), self._clock() + write.ttl)
         if _weigh(value) > self._items.maxsize:
+            write.refusal = "too-large"
             return False
         self._items[slot.key, slot.variant] = value
         return True
@@ -210,7 +219,7 @@ class MemoryStore(Store):
 
     def _invalidate(self, names: Sequence[bytes]) -> None:
         self._position += 1
-        for name in names:
+        for name in with_any_calls(names):
             self._items.pop(name, None)
             self._items.pop((name, b""), None)
             self._log[name] = self._position

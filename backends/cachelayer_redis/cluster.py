@@ -125,6 +125,17 @@ class ClusterPartitions(Partitions):
     async def add(self, partition: int, key: bytes, amount: int) -> None:
         await self._one(partition, self._pack(partition, "INCRBY", key, amount), follows_migration=True)
 
+    async def why_counters_can_vanish(self) -> str | None:
+        if not self._topology.owners:
+            await self._topology.refresh(self._transports)
+        for node in filter(None, dict.fromkeys(self._topology.owners)):
+            (reply,) = await self._exchange(node, pack_command(("INFO", "memory")), 1)
+            if isinstance(reply, Exception):
+                raise self._refusal(reply)
+            if problem := health.eviction_problem(health.parse_info(reply)):
+                return f"{node.name} {problem}"
+        return None
+
     async def tend(self) -> bool:
         topology = self._topology
         await topology.tend(self._transports)

@@ -14,6 +14,14 @@ def parse_info(reply: bytes) -> dict[str, str]:
     return dict(line.split(":", 1) for line in reply.decode("latin-1").splitlines() if ":" in line)
 
 
+def eviction_problem(info: dict[str, str]) -> str | None:
+    """For what is stored without an expiry."""
+    policy = info.get("maxmemory_policy", "")
+    if policy.startswith("allkeys") and info.get("maxmemory") != "0":
+        return f"may evict it under {policy}: use noeviction or a volatile-* policy"
+    return None
+
+
 def examine(servers: Iterable[Server]) -> list[Finding]:
     findings: list[Finding] = []
     for server in servers:

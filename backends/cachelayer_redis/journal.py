@@ -20,7 +20,7 @@ from cachelayer.backend.journal import (
 )
 from cachelayer.errors import BackendUnavailable, ConfigError
 from cachelayer_redis import scripts
-from cachelayer_redis.health import parse_info
+from cachelayer_redis.health import eviction_problem, parse_info
 from cachelayer_redis.scripts import Script
 from cachelayer_redis.server import Server, pack_command
 from cachelayer_redis.store import milliseconds
@@ -82,8 +82,8 @@ class RedisJournal(Journal):
             return
         info = parse_info(await self._command("INFO"))
         has_file, has_replica = info.get("aof_enabled") == "1", info.get("connected_slaves", "0") != "0"
-        if info.get("maxmemory_policy", "").startswith("allkeys") and info.get("maxmemory") != "0":
-            problem = f"may evict it under {info['maxmemory_policy']}: use noeviction or a volatile-* policy"
+        if eviction := eviction_problem(info):
+            problem = eviction
         elif not has_replica and (
             self._fails_over or (info.get("cluster_enabled") == "1" and await self._has_heir())
         ):

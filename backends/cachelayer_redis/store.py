@@ -20,6 +20,7 @@ from cachelayer.backend import (
     Write,
 )
 from cachelayer_redis import scripts
+from cachelayer_redis.health import eviction_problem, parse_info
 from cachelayer_redis.replicas import Replicas, Seen
 from cachelayer_redis.scripts import Script
 from cachelayer_redis.server import Server, pack_bytes, pack_command
@@ -149,11 +150,19 @@ class RedisStore(Store):
 
     async def fill_many(self, writes: Sequence[tuple[Write, bytes]]) -> list[int | None]:
         runs = [(*self._describe(write), owner, milliseconds(PASS_SECONDS)) for write, owner in writes]
-        return [int(reply) if reply else None for reply in await self._run_many(scripts.FILL, runs)]
+        replies = await self._run_many(scripts.FILL, runs)
+        for index, reply in enumerate(replies):
+            if type(reply) is list:
+                _note_full(writes[index][0])
+                (replies[index],) = reply
+        return [int(reply) if reply else None for reply in replies]
 
     async def replace(self, writes: Sequence[Write], fence: bytes) -> list[tuple[int, bool]]:
         replies = await self._run_many(scripts.REPLACE, [(*self._describe(write), fence) for write in writes])
-        return [(self._seen.note(int(position)), bool(sound)) for position, sound in replies]
+        for write, (_, sound, is_full) in zip(writes, replies, strict=True):
+            if sound and is_full:
+                _note_full(write)
+        return [(self._seen.note(int(position)), bool(sound)) for position, sound, _ in replies]
 
     async def swap(self, write: Write, old: bytes | None) -> int | None:
         position = await self._run(scripts.SWAP, *self._describe(write), old or b"")
@@ -191,8 +200,12 @@ class RedisStore(Store):
             (log,) = missed
             changes.names = log[::2]
             changes.positions = {name: int(float(at)) for name, at in zip(log[::2], log[1::2], strict=True)}
-        self._seen.fresh_until = sent + trust
+        if trust:
+            self._seen.fresh_until = sent + trust
         return changes
+
+    async def changes_since(self, since: int) -> Changes:
+        return await RedisStore.heartbeat(self, b"nobody", since, 0)  # A subclass's may block.
 
     async def post(self, board: bytes, process: bytes, notice: bytes, ttl: float, most: int) -> None:
         await self._run(scripts.POST, board, process, notice, milliseconds(ttl), most)
@@ -202,6 +215,10 @@ class RedisStore(Store):
 
     async def add_to_counter(self, name: bytes, shards: int, amount: int) -> None:
         await self._command("INCRBY", self._counters + name, amount)
+
+    async def why_counters_can_vanish(self) -> str | None:
+        problem = eviction_problem(parse_info(await self._command("INFO", "memory")))
+        return problem and f"{self._server.name} {problem}"
 
     async def counter_value(self, name: bytes) -> int:
         return int(await self._command("GET", self._counters + name) or 0)
@@ -250,6 +267,11 @@ class RedisStore(Store):
 def _claiming(slot: Slot, owner: bytes, lease: float, timeout: float, look: bool) -> tuple[bytes | int, ...]:
     names = b" ".join(slot.names)
     return slot.variant, slot.key, names, owner, milliseconds(lease), milliseconds(timeout), +look
+
+
+def _note_full(write: Write) -> None:
+    if write.payload:
+        write.refusal = "server-full"
 
 
 def _check(slot: Slot, stored: bytes | None, tokens: list[Any], ttl_ms: int) -> Found | None:

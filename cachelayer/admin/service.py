@@ -129,6 +129,7 @@ class Admin:
         return [self._facts(slot, found) for slot, found in answers if isinstance(found, Found)]
 
     def _facts(self, slot: Slot, found: Found) -> Json:
+        found.payload = found.payload[: len(found.payload) - len(slot.variant)]
         payload, ttl = found.payload, found.ttl
         try:
             aging = AgingCall(slot.key, slot.variant, slot.names, 1, self.engine.by_key, None, Takes.ANY)

@@ -1,12 +1,13 @@
 """What a backend must provide. docs/architecture.md explains how the parts fit.
 
 Everything that can be invalidated has a *name*: a key, a tag, a function, or `EVERYTHING`. Names are
-printable ASCII without spaces, at most 160 bytes. Each invalidation takes the next *position* in the
+printable ASCII without spaces, at most 160 bytes. An entry has up to 60,000, among them the keys of the
+entries that it was built on. Each invalidation takes the next *position* in the
 namespace's log. A log that is lost starts again at an unrelated position. All times are seconds.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -37,6 +38,21 @@ BOOLEANS = {
 def is_plain_key(name: bytes) -> bool:
     """Whether the name is a key of the by-key methods. Those have one copy, with an empty variant."""
     return name.startswith((b"k", FENCE))
+
+
+def is_key(name: bytes) -> bool:
+    """Whether the name is one entry's: a plain key, or a call of a function."""
+    return name.startswith((b"k", b"c"))
+
+
+def any_call_name(name: bytes) -> bytes | None:
+    """For a call's key, the name that is invalidated along with any call of that function."""
+    return b"a" + name[1:-33] if name.startswith(b"c") else None
+
+
+def with_any_calls(names: Collection[bytes]) -> list[bytes]:
+    """All that a store invalidates when it is given these names."""
+    return [*names, *filter(None, dict.fromkeys(map(any_call_name, names)))]
 
 
 def reaches(position: int, other: int) -> bool:
@@ -164,6 +180,8 @@ class Write:
     ttl: float
     since: int | None
     """The write is void if one of the slot's names was, or may have been, invalidated after this."""
+    refusal: Literal["too-large", "server-full"] | None = None
+    """Set by whoever finds that the payload of a sound write can't be stored."""
 
 
 @dataclass(slots=True)
@@ -212,7 +230,10 @@ class Log(ABC):
 
     @abstractmethod
     async def invalidate(self, names: Sequence[bytes], confirm: bool) -> int:
-        """Invalidate names, and return the position. No process hears of it before it is in effect."""
+        """Invalidate `with_any_calls(names)`, and return the position.
+
+        No process hears of it before it is in effect.
+        """
 
     @abstractmethod
     async def position(self) -> int:
@@ -225,6 +246,10 @@ class Log(ABC):
     async def heartbeat(self, process: bytes, applied: int | None, trust: float) -> Changes:
         """Register a process for `trust` seconds (0 removes it), and return what it has missed."""
         raise NotImplementedError("a backend that doesn't deliver inline needs heartbeats")
+
+    async def changes_since(self, since: int) -> Changes:
+        """What a heartbeat would return, without registering anybody."""
+        return await self.heartbeat(b"nobody", since, 0)
 
     async def confirmed(self, position: int, waited: float) -> bool:
         """Whether every process has applied this position, or must have lost its trust `waited` after it."""
@@ -305,6 +330,10 @@ class Store(Log):
     @abstractmethod
     async def add_to_counter(self, name: bytes, shards: int, amount: int) -> None:
         """Counters never expire, and no invalidation touches them."""
+
+    async def why_counters_can_vanish(self) -> str | None:
+        """If a server may evict them: which one, and how to stop it."""
+        return None
 
     @abstractmethod
     async def counter_value(self, name: bytes) -> int: ...

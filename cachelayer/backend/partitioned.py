@@ -8,17 +8,17 @@ One log orders invalidations for all. As nothing is atomic across them, order do
 - An invalidation deletes the tokens and appends to the log, and then does both again. A fill may slip in
   between the two, and an outer load may build on it and slip into the next round. So the rounds go on until
   one finds that no token was made since the last. Each further slip needs one more level of nesting.
+- A write ends with such rounds for the entries that depend on its key, once its value is in place.
 
 Expiry times and leases use the clients' wall clocks, since these servers report no exact time.
 """
 
 import random
-import re
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
 from cachelayer.backend import (
     EVERYTHING,
@@ -34,27 +34,36 @@ from cachelayer.backend import (
     Store,
     Write,
     is_plain_key,
+    with_any_calls,
 )
-from cachelayer.backend.partitions import TOKEN_BYTES, Item, Partitions
+from cachelayer.backend.partitioned_formats import (
+    Lease,
+    entry,
+    lease_key,
+    pass_marker,
+    read_keys,
+    stored_names,
+    valid_entry,
+)
+from cachelayer.backend.partitioned_tokens import Tokens
+from cachelayer.backend.partitions import Item, Partitions
 from cachelayer.backend.traffic import Traffic
 from cachelayer.errors import BackendUnavailable
 
 T = TypeVar("T")
 
-_NAMES = re.compile(rb"([!-~]{1,160} ){1,4000}[!-~]{1,160}\n")
 _POLL = 0.02
 _MAX_ROUNDS = 8
 _SECOND_CHANCES = _MAX_FENCES = 1000
 
 
 class PartitionedStore(Store):
-    """Keys: t:<name> a token, v:<variant>:<key> an entry, l:<variant>:<key> a lease, n:<name> a counter."""
-
     def __init__(
         self, partitions: Partitions, log: Log, fences: dict[bytes, None], traffic: Traffic | None = None
     ) -> None:
         """All the stores of one backend share `fences`."""
         self._partitions, self._log, self._fences = partitions, log, fences
+        self._tokens = Tokens(partitions)
         self.traffic = traffic or Traffic()
         self._seen_tokens: dict[bytes, tuple[tuple[bytes, ...], list[bytes]]] = {}
 
@@ -62,8 +71,10 @@ class PartitionedStore(Store):
         if slot.shards > 1:
             return await self._read_a_copy(slot)
         partition = self._partitions.place(slot.key)
-        values = await self._partitions.get_entry(partition, _read_keys(slot))
-        return _judge(slot.names, values[0], values[1:]) or await self._check_others(partition, slot, values)
+        values = await self._partitions.get_entry(partition, read_keys(slot))
+        return valid_entry(slot.names, values[0], values[1:]) or await self._check_others(
+            partition, slot, values
+        )
 
     async def read_many(self, slots: Sequence[Slot]) -> list[Found | None]:
         partitions = self._partitions
@@ -71,9 +82,9 @@ class PartitionedStore(Store):
             random.choice(partitions.spread(s.key, s.shards)) if s.shards > 1 else partitions.place(s.key)
             for s in slots
         ]
-        fetched = await self._gather(places, list(map(_read_keys, slots)))
+        fetched = await self._gather(places, list(map(read_keys, slots)))
         answers = [
-            _judge(slot.names, values[0], values[1:]) if values else None
+            valid_entry(slot.names, values[0], values[1:]) if values else None
             for slot, values in zip(slots, fetched, strict=True)
         ]
         # Entries with names that their reader didn't know need one more trip.
@@ -81,10 +92,10 @@ class PartitionedStore(Store):
             _other_names(slot, values[0]) if values and not found else ()
             for slot, values, found in zip(slots, fetched, answers, strict=True)
         ]
-        if any(names):
-            for index, tokens in enumerate(await self._gather(places, list(map(_token_keys, names)))):
-                if tokens:
-                    answers[index] = _judge(names[index], fetched[index][0], tokens)
+        if more := [index for index, some in enumerate(names) if some]:
+            tokens = await self._tokens.fetch([(places[index], names[index]) for index in more])
+            for index, some in zip(more, tokens, strict=True):
+                answers[index] = valid_entry(names[index], fetched[index][0], some)
         for index, slot in enumerate(slots):
             if slot.shards > 1 and (not (found := answers[index]) or slot.is_due(found)):
                 with suppress(BackendUnavailable):
@@ -104,16 +115,16 @@ class PartitionedStore(Store):
         ]
 
     async def _check_others(self, partition: int, slot: Slot, values: list[bytes | None]) -> Found | None:
-        names = _other_names(slot, values[0])
-        return (
-            _judge(names, values[0], await self._partitions.get(partition, _token_keys(names)))
-            if names
-            else None
-        )
+        if not (names := _other_names(slot, values[0])):
+            return None
+        (tokens,) = await self._tokens.fetch([(partition, names)])
+        return valid_entry(names, values[0], tokens)
 
     async def _read_at(self, partition: int, slot: Slot) -> Found | None:
-        values = await self._partitions.get(partition, _read_keys(slot))
-        return _judge(slot.names, values[0], values[1:]) or await self._check_others(partition, slot, values)
+        values = await self._partitions.get(partition, read_keys(slot))
+        return valid_entry(slot.names, values[0], values[1:]) or await self._check_others(
+            partition, slot, values
+        )
 
     async def _read_a_copy(self, slot: Slot, chosen: int | None = None) -> Found | None:
         """A fill writes only the first copy. Readers make the others from it, as they find them missing."""
@@ -126,12 +137,12 @@ class PartitionedStore(Store):
                 return found
             if not (found := await self._read_at(first, slot)) or slot.is_due(found):
                 return found
-            tokens = _sole(await self._partitions.tokens([(chosen, _token_keys(found.names))], found.ttl))
+            tokens = _sole(await self._tokens.make([(chosen, found.names)], found.ttl))
             # Still valid once the tokens exist, so any invalidation will yet delete them.
             again = await self._read_at(first, slot)
             if again and again.names == found.names:
                 copy = Slot(slot.key, slot.variant, again.names, 1)
-                await self._partitions.put([_entry(chosen, copy, tokens, bytes(again.payload), again.ttl)])
+                await self._partitions.put([entry(chosen, copy, tokens, bytes(again.payload), again.ttl)])
             return again
         except BackendUnavailable:
             return await self._read_at(first, slot)
@@ -144,20 +155,17 @@ class PartitionedStore(Store):
     async def claim_many(
         self, slots: Sequence[tuple[Slot, bytes]], lease: float, timeout: float, look: bool
     ) -> list[Found | Granted | Busy | Refused]:
-        """A lease is "<owner> <since> <expiry> <deadline>".
-
-        One that ends leaves a note in its place, so that a claimant who looked before the fill fails to swap.
-        """
+        """A lease that ends leaves a note, so that a claimant who looked before the fill fails to swap."""
         partitions, answers = self._partitions, dict[int, Found | Granted | Busy | Refused]()
         places = [partitions.place(slot.key) for slot, _ in slots]
-        keys = [[_lease_key(slot), *_read_keys(slot)] for slot, _ in slots]
+        keys = [[lease_key(slot), *read_keys(slot)] for slot, _ in slots]
         held: dict[int, bytes | None] = {}
         for index, ((slot, _), fetched) in enumerate(
             zip(slots, await self._gather(places, keys), strict=True)
         ):
             try:
                 lease_held, *values = fetched or await partitions.get(places[index], keys[index])
-                found = _judge(slot.names, values[0], values[1:])
+                found = valid_entry(slot.names, values[0], values[1:])
                 if look and (found := found or await self._check_others(places[index], slot, values)):
                     answers[index] = found
                 else:
@@ -166,7 +174,7 @@ class PartitionedStore(Store):
                 answers[index] = refusal
 
         now = time.time()
-        live = {index: parsed for index in held if now < (parsed := _parse_lease(held[index])).expiry}
+        live = {index: parsed for index in held if now < (parsed := Lease.parse(held[index])).expiry}
         passes = {index for index in live if live[index].owner == b"pass"}
         rivals = [i for i in live if i not in passes and _process(live[i].owner) != _process(slots[i][1])]
         voided = await self._invalidated([(live[index].since, slots[index][0].names) for index in rivals])
@@ -180,7 +188,8 @@ class PartitionedStore(Store):
             taken = [index for index in free if lease and index not in passes]
             terms = since, now + lease, now + timeout
             swaps = [
-                (Item(places[i], keys[i][0], _lease(slots[i][1], *terms), lease), held[i]) for i in taken
+                (Item(places[i], keys[i][0], Lease(slots[i][1], *terms).pack(), lease), held[i])
+                for i in taken
             ]
             swapped = dict(zip(taken, await partitions.swap(swaps), strict=True))
             answers |= {index: reply for index, reply in swapped.items() if isinstance(reply, Refused)}
@@ -210,15 +219,15 @@ class PartitionedStore(Store):
     async def renew(self, leases: Sequence[tuple[Slot, bytes, float]]) -> None:
         """One node's trouble doesn't cost the leases on the others."""
         places, swaps = [self._partitions.place(slot.key) for slot, _, _ in leases], []
-        fetched = await self._gather(places, [[_lease_key(slot)] for slot, _, _ in leases])
+        fetched = await self._gather(places, [[lease_key(slot)] for slot, _, _ in leases])
         for place, (slot, owner, life), values in zip(places, leases, fetched, strict=True):
-            if values and (held := _parse_lease(values[0])).owner == owner:
-                renewed = _lease(owner, held.since, time.time() + life if life else 0, held.deadline)
-                swaps.append((Item(place, _lease_key(slot), renewed, life or PASS_SECONDS), values[0]))
+            if values and (held := Lease.parse(values[0])).owner == owner:
+                renewed = held._replace(expiry=time.time() + life if life else 0).pack()
+                swaps.append((Item(place, lease_key(slot), renewed, life or PASS_SECONDS), values[0]))
         await self._partitions.swap(swaps)
 
     async def fill_many(self, writes: Sequence[tuple[Write, bytes]]) -> list[int | Refused | None]:
-        tokens = await self._tokens([write for write, _ in writes])
+        tokens = await self._make_tokens([write for write, _ in writes])
         places = {self._partitions.place(write.slot.key) for write, _ in writes}
         doubted = {place for place in places if not await self._partitions.were_sound_to_read(place)}
         invalidated = await self._invalidated([(write.since or 0, write.slot.names) for write, _ in writes])
@@ -237,11 +246,11 @@ class PartitionedStore(Store):
                 continue
             place, answers[index] = self._partitions.place(slot.key), write.since
             if write.payload is None:
-                items.append(_pass_marker(place, slot))
+                items.append(pass_marker(place, slot))
             else:
                 sound.append((index, len(items)))
-                items.append(_entry(place, slot, some, write.payload, write.ttl))
-                items.append(Item(place, _lease_key(slot), _lease(owner, 0, 0, 0), PASS_SECONDS))
+                items.append(entry(place, slot, some, write.payload, write.ttl))
+                items.append(Item(place, lease_key(slot), Lease(owner, 0, 0, 0).pack(), PASS_SECONDS))
         if unproven:
             await self._keep_tokens(unproven)
         if void:
@@ -251,13 +260,14 @@ class PartitionedStore(Store):
             if isinstance(stored[at], Refused):
                 answers[index] = stored[at]
             elif not stored[at]:
-                await self._partitions.put([_pass_marker(items[at].partition, writes[index][0].slot)])
+                writes[index][0].refusal = "too-large"
+                await self._partitions.put([pass_marker(items[at].partition, writes[index][0].slot)])
         return answers
 
     async def _keep_tokens(self, writes: Sequence[Write]) -> None:
         if len(self._seen_tokens) >= _SECOND_CHANCES:
             self._seen_tokens.clear()
-        for write, tokens in zip(writes, await self._tokens(writes, 3600), strict=True):
+        for write, tokens in zip(writes, await self._make_tokens(writes, 3600), strict=True):
             if not isinstance(tokens, Refused):
                 self._seen_tokens[write.slot.key] = write.slot.names, tokens
 
@@ -268,11 +278,11 @@ class PartitionedStore(Store):
         void = {
             id(w) for w in conditional if await log.invalidated_since(w.since or 0, w.slot.names) is not False
         }
-        await self._delete_tokens(keys)
-        first = await log.invalidate(keys, False)
-        await self._delete_tokens(keys)
+        await self._tokens.delete(keys)
+        first = await log.invalidate(with_any_calls(keys), False)
+        await self._tokens.delete(keys)
         entries = {}
-        for write, tokens in zip(writes, await self._tokens(writes), strict=True):
+        for write, tokens in zip(writes, await self._make_tokens(writes), strict=True):
             # The log can't tell another's invalidation of the key from ours, so any at all is a doubt.
             if isinstance(tokens, Refused) or (
                 write.since is not None
@@ -285,62 +295,66 @@ class PartitionedStore(Store):
                 void.add(id(write))  # The key is invalidated all the same.
             elif id(write) not in void and fence not in self._fences and write.payload is not None:
                 place = self._partitions.place(write.slot.key)
-                entries[id(write)] = _entry(place, write.slot, tokens, write.payload, write.ttl)
-        for written, stored in zip(entries, await self._partitions.put([*entries.values()]), strict=True):
-            if isinstance(stored, Refused):
-                void.add(written)
-        second = await log.invalidate(keys, False)
-        await self._partitions.settle(keys)
+                entries[id(write)] = entry(place, write.slot, tokens, write.payload, write.ttl)
+        stored = dict(zip(entries, await self._partitions.put([*entries.values()]), strict=True))
+        for write in writes:
+            if isinstance(stored.get(id(write)), Refused):
+                void.add(id(write))
+            elif stored.get(id(write)) is False:
+                write.refusal = "too-large"
+        last, rounds = await self._take_rounds(keys, of_dependents_only=True)
         # If another write came between the rounds, its value may be the one that stands.
-        return [(second, second == first + 1 and id(write) not in void) for write in writes]
+        return [(last, last == first + rounds and id(write) not in void) for write in writes]
 
     async def swap(self, write: Write, old: bytes | None) -> int | None:
-        """The key's token stays, or the next swap's entry could lose its own before this one has ended."""
+        """The entry's token stays, or the next swap's entry could lose its own before this one has ended."""
         slot, partitions = write.slot, self._partitions
-        place, keys = partitions.place(slot.key), _read_keys(slot)
-        lease, *values = await partitions.get(place, [_lease_key(slot), *keys])
-        found = _judge(slot.names, values[0], values[1:]) or await self._check_others(place, slot, values)
+        place, keys = partitions.place(slot.key), read_keys(slot)
+        lease, *values = await partitions.get(place, [lease_key(slot), *keys])
+        found = valid_entry(slot.names, values[0], values[1:]) or await self._check_others(
+            place, slot, values
+        )
         if (found and found.payload) != old:
             return None
-        if not found and time.time() < _parse_lease(lease).expiry:  # A fill may be past its check of the log.
+        if not found and time.time() < Lease.parse(lease).expiry:  # A fill may be past its check of the log.
             await self.invalidate([slot.key], False)
         if write.payload is None:
             item = Item(place, keys[0], b"deleted", 1)
         elif write.ttl or not (found and values[0]):
-            item = _entry(place, slot, _sole(await self._tokens([write])), write.payload, write.ttl)
+            tokens = _sole(await self._make_tokens([write]))
+            if found and found.names == slot.names and not valid_entry(slot.names, values[0], tokens):
+                return None  # It was invalidated meanwhile, and new tokens would revive it.
+            item = entry(place, slot, tokens, write.payload, write.ttl)
         else:
             item = Item(place, keys[0], values[0][: -len(found.payload)] + write.payload, found.ttl)
         if not _sole(await partitions.swap([(item, values[0])])):
             return None
-        position = await self._log.invalidate([slot.key], False)
-        await partitions.settle([slot.key])
+        position, _ = await self._take_rounds([slot.key], of_dependents_only=True)
         return position
 
     async def invalidate(self, names: Sequence[bytes], confirm: bool) -> int:
         self._fences.update(dict.fromkeys(name for name in names if name.startswith(FENCE)))
         for stale in list(self._fences)[:-_MAX_FENCES]:
             self._fences.pop(stale, None)
+        position, _ = await self._take_rounds(names, confirm)
+        return position
+
+    async def _take_rounds(
+        self, names: Sequence[bytes], confirm: bool = False, of_dependents_only: bool = False
+    ) -> tuple[int, int]:
+        """Return the last position, and the number of rounds."""
         for number in range(1, _MAX_ROUNDS + 1):
-            found_any = await self._delete_tokens(names)
+            found_any = await self._tokens.delete(names, of_dependents_only)
             is_last = number == _MAX_ROUNDS or (number > 1 and not found_any)
-            position = await self._log.invalidate(names, confirm and is_last)
+            position = await self._log.invalidate(with_any_calls(names), confirm and is_last)
             if is_last:
                 break
         await self._partitions.settle(names)
-        return position
+        return position, number
 
-    async def _delete_tokens(self, names: Sequence[bytes]) -> bool:
-        keys: dict[int, list[bytes]] = defaultdict(list)
-        for name in names:
-            for partition in self._partitions.holders(name):
-                keys[partition].append(b"t:" + name)
-            if is_plain_key(name):
-                keys[self._partitions.place(name)].append(b"v::" + name)
-        return await self._partitions.delete(keys)
-
-    async def _tokens(self, writes: Sequence[Write], ttl: float = 0) -> list[list[bytes] | Refused]:
-        wanted = [(self._partitions.place(write.slot.key), _token_keys(write.slot.names)) for write in writes]
-        return await self._partitions.tokens(wanted, ttl or max(write.ttl for write in writes))
+    async def _make_tokens(self, writes: Sequence[Write], ttl: float = 0) -> list[list[bytes] | Refused]:
+        wanted = [(self._partitions.place(write.slot.key), write.slot.names) for write in writes]
+        return await self._tokens.make(wanted, ttl or max(write.ttl for write in writes))
 
     async def position(self) -> int:
         return await self._log.position()
@@ -361,6 +375,9 @@ class PartitionedStore(Store):
 
     async def add_to_counter(self, name: bytes, shards: int, amount: int) -> None:
         await self._partitions.add(random.choice(self._partitions.spread(name, shards)), b"n:" + name, amount)
+
+    async def why_counters_can_vanish(self) -> str | None:
+        return await self._partitions.why_counters_can_vanish()
 
     async def counter_value(self, name: bytes) -> int:
         """Every partition is asked, as other writers may use more shards, or had other nodes."""
@@ -385,66 +402,10 @@ def _sole(answers: Sequence[T | Refused]) -> T:
     return answer
 
 
-def _entry(partition: int, slot: Slot, tokens: list[bytes], payload: bytes, ttl: float) -> Item:
-    value = b"%b%014d%b" % (_header(slot.names, tokens), 1000 * (time.time() + ttl) + 1, payload)
-    return Item(partition, b"v:%b:%b" % (slot.variant, slot.key), value, ttl)
-
-
-def _pass_marker(partition: int, slot: Slot) -> Item:
-    return Item(partition, _lease_key(slot), _lease(b"pass", 0, time.time() + PASS_SECONDS, 0), PASS_SECONDS)
-
-
-def _header(names: tuple[bytes, ...], tokens: Sequence[bytes]) -> bytes:
-    return b"%b\n%b\n" % (b" ".join(names), b"".join([token[:TOKEN_BYTES] for token in tokens]))
-
-
-def _read_keys(slot: Slot) -> list[bytes]:
-    return [b"v:%b:%b" % (slot.variant, slot.key), *[b"t:" + name for name in slot.names]]
-
-
-def _token_keys(names: Sequence[bytes]) -> list[bytes]:
-    return [b"t:" + name for name in names]
-
-
 def _other_names(slot: Slot, stored: bytes | None) -> tuple[bytes, ...]:
-    """A stored entry's names, if they aren't the slot's and are well formed."""
-    names = tuple(match[0].split()) if stored and (match := _NAMES.match(stored)) else ()
-    return names if names != slot.names and names[:2] == (slot.key, EVERYTHING) else ()
-
-
-def _judge(names: tuple[bytes, ...], stored: bytes | None, tokens: Sequence[Any]) -> Found | None:
-    """An entry is "<names>\\n<tokens>\\n<expiry in milliseconds, 14 digits><payload>"."""
-    if stored is None or not all(tokens):
-        return None
-    header = _header(names, tokens)
-    start = len(header) + 14
-    expiry = stored[start - 14 : start]
-    if stored.startswith(header) and expiry.isdigit() and (ttl := int(expiry) / 1000 - time.time()) > 0:
-        return Found(stored[start:], names, ttl)
-    return None
-
-
-def _lease_key(slot: Slot) -> bytes:
-    return b"l:%b:%b" % (slot.variant, slot.key)
-
-
-def _lease(owner: bytes, since: int, expiry: float, deadline: float) -> bytes:
-    return b"%b %d %.4f %.4f" % (owner, since, expiry, deadline)
-
-
-class _Lease(NamedTuple):
-    owner: bytes
-    since: int
-    expiry: float
-    deadline: float
-
-
-def _parse_lease(held: bytes | None) -> _Lease:
-    try:
-        owner, since, expiry, deadline = (held or b"").split()
-        return _Lease(owner, int(since), float(expiry), float(deadline))
-    except ValueError:
-        return _Lease(b"", 0, 0, 0)
+    """A stored entry's names, if reading the slot's keys may not have fetched all their tokens."""
+    names = stored_names(slot, stored)
+    return names if names != slot.names or any(map(is_plain_key, names[1:])) else ()
 
 
 def _process(owner: bytes) -> bytes:

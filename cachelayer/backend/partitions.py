@@ -62,6 +62,10 @@ class Partitions(ABC):
     async def add(self, partition: int, key: bytes, amount: int) -> None:
         """Add to a number that never expires. It may wrap around at 2**64."""
 
+    async def why_counters_can_vanish(self) -> str | None:
+        """If a node may evict such a number: which one, and how to stop it."""
+        return None
+
     @abstractmethod
     async def tend(self) -> bool:
         """Look after the nodes, on each heartbeat. True if one had to be emptied of its entries."""

@@ -139,6 +139,7 @@ class Batch:
         unreadable: list[Claim] = []
         for claim, answer in zip(claims, answers, strict=True):
             claim.lease, claim.flight.claimed = answer if isinstance(answer, Granted) else None, ticket
+            claim.mark = mark
             if isinstance(answer, Busy):
                 engine.flights.end(claim.flight)
             elif isinstance(answer, Found):

@@ -21,7 +21,7 @@ from typing import Any
 
 from cachelayer.backend import Slot, reaches
 from cachelayer.core.aging import Age
-from cachelayer.core.loads import Load, current_load
+from cachelayer.core.loads import UNKNOWN, Load, current_load
 from cachelayer.core.local import Entry
 from cachelayer.core.runtime import Signal
 
@@ -46,6 +46,10 @@ class Outcome:
     age: Age | None = None
     failed_with: frozenset[Hashable] = frozenset()
     """After a batch's error, the local keys of all its calls: any of them may be the cause."""
+
+    def note_checked(self, ticket: int) -> None:
+        if UNKNOWN not in self.names:
+            self.checked = ticket
 
     @property
     def local_life(self) -> float:

@@ -11,8 +11,10 @@ from cachelayer.core.deferred import Held, held_for
 from cachelayer.core.engine import Engine
 from cachelayer.core.flights import Outcome
 from cachelayer.core.link import BATCH
+from cachelayer.core.loads import note_write, running
 from cachelayer.core.local import UNLOGGED, UNVOUCHED, Entry
 from cachelayer.core.runtime import Runtime
+from cachelayer.core.unstored import note_refusal
 from cachelayer.errors import BackendUnavailable
 
 _WRITES_PER_TRIP = 200
@@ -60,7 +62,7 @@ async def invalidate_now(
             except PartlyDelivered as error:
                 position, failure = UNLOGGED, BackendUnavailable(*error.args)
                 _note_partial(engine, error)
-            engine.follower.invalidate_here(batch, position)
+            apply_own(engine, batch, position)
             done += BATCH
         if names and wait and not failure:
             await _confirm(runtime, position)
@@ -123,10 +125,20 @@ async def _replace(engine: Engine, runtime: Runtime, batch: Sequence[Overwrite],
     mark, sent = local.mark, engine.clock()
     answers = await runtime.store.replace([write for _, _, write in batch], fence)
     for (call, outcome, write), (position, sound) in zip(batch, answers, strict=True):
-        engine.follower.invalidate_here([call.key], position)
+        apply_own(engine, [call.key], position)
         if sound and write.ttl and local.enabled:
             until = sent + outcome.local_life
-            local.admit(call, outcome.value, len(outcome.payload), outcome.names, until, mark, position)
+            size = len(outcome.payload)
+            outcome.entry = local.admit(call, outcome.value, size, outcome.names, until, mark, position)
+        if write.refusal:
+            note_refusal(engine, call.source, write, outcome)
+
+
+def apply_own(engine: Engine, names: Sequence[bytes], position: int, keeps_value: bool = False) -> None:
+    """Apply in this process what the running code has just invalidated on the server."""
+    engine.follower.invalidate_here(names, position)
+    if running and position != UNLOGGED:
+        note_write(engine.local, names, position, keeps_value)
 
 
 def keep_unvouched(engine: Engine, call: Call, outcome: Outcome, mark: int) -> Entry | None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +11,14 @@ from cachelayer.core.admission import Turn
 from cachelayer.core.aging import new_age, stamp
 from cachelayer.core.calls import Call, Policy
 from cachelayer.core.codec import compressed
+from cachelayer.core.dependencies import dependencies, last_sound_position, most_dependencies
 from cachelayer.core.engine import Engine
 from cachelayer.core.flights import Flight, Outcome, next_ticket
 from cachelayer.core.invalidation import keep_unvouched, overwrite
 from cachelayer.core.link import BATCH
-from cachelayer.core.loads import MAKESHIFT, Load, current, current_load, inherit, running
-from cachelayer.core.local import UNVOUCHED
-from cachelayer.core.names import MAX_TAGS
+from cachelayer.core.loads import MAKESHIFT, UNKNOWN, Load, current, current_load, inherit, running
 from cachelayer.core.runtime import Runtime
+from cachelayer.core.unstored import note_refusal, note_unstored, within_limit
 from cachelayer.errors import BackendUnavailable, UncacheableValue
 
 
@@ -29,9 +30,14 @@ class Claim:
     call: Call
     owner: bytes
     lease: Granted | None
+    mark: int = 0
+    """The local tier's, from before the lease was asked for."""
 
 
 Loaded = list[tuple[Claim, Outcome]]
+
+_NAMES_PER_TRIP = 20_000
+_FEW_NAMES = 100  # Every backend's log has room for these.
 
 
 async def load(
@@ -54,30 +60,36 @@ async def load(
             flight.since = since = claim.lease.since
             leases.keep(claim.owner, claim.call, policy.load_timeout, flight.is_stalled)
     this = Load(calls[0].source, local, since, set(), current_load(), flights, turn)
-    outcomes = await _produce(engine, runtime, calls, policy, loader, this, many)
     leased: Loaded = []
     unjudged: Loaded = []
-    for index, claim in enumerate(claims):
-        outcomes[index].checked = claim.flight.claimed if claim.lease else unleased
-        (leased if claim.lease else unjudged).append((claim, outcomes[index]))
-    for start in range(0, len(leased), BATCH):
-        unjudged += await _fill(engine, runtime, leased[start : start + BATCH], policy)
+    local.kept_marks[this] = claims[0].mark
+    try:
+        outcomes = await _produce(engine, runtime, calls, policy, loader, this, many)
+        for index, claim in enumerate(claims):
+            outcomes[index].checked = claim.flight.claimed if claim.lease else unleased
+            (leased if claim.lease else unjudged).append((claim, outcomes[index]))
+        step = min(BATCH, _NAMES_PER_TRIP // len(outcomes[0].names) or 1)
+        for start in range(0, len(leased), step):
+            unjudged += await _fill(engine, runtime, leased[start : start + step], policy, this)
+    finally:
+        local.kept_marks.pop(this, None)
     # With no server to ask, what this process has heard is all there is to go by.
     for claim, outcome in unjudged:
         outcome.vouched, checked = False, next_ticket()
         if not local.invalidated_since(mark, outcome.names):
-            outcome.checked = checked
+            outcome.note_checked(checked)
             outcome.entry = keep_unvouched(engine, claim.call, outcome, mark)
     return outcomes
 
 
-async def _fill(engine: Engine, runtime: Runtime, loaded: Loaded, policy: Policy) -> Loaded:
+async def _fill(engine: Engine, runtime: Runtime, loaded: Loaded, policy: Policy, this: Load) -> Loaded:
     """Store the results and end the leases. Return those that the server didn't judge."""
     local, leases = engine.local, engine.follower.leases
     unjudged: Loaded = []
     for claim, _ in loaded:
         leases.forget(claim.owner)
     checked, mark, sent = next_ticket(), local.mark, engine.clock()
+    writes = [(_write(engine, c.call, o, policy, c.flight.since), c.owner) for c, o in loaded]
     positions: Sequence[int | BackendUnavailable | None]
     try:
         if engine.link.down or engine.link.undelivered:
@@ -86,9 +98,12 @@ async def _fill(engine: Engine, runtime: Runtime, loaded: Loaded, policy: Policy
             await runtime.store.renew([(claim.call, claim.owner, 0) for claim, _ in loaded])
             positions = [0] * len(loaded)
         else:
-            positions = await runtime.store.fill_many(
-                [(_write(engine, c.call, o, policy, c.flight.since), c.owner) for c, o in loaded]
-            )
+            for index, (claim, outcome) in enumerate(loaded):
+                if claim.lease and (this.own_writes or mark - claim.mark > _FEW_NAMES):
+                    writes[index][0].since = await last_sound_position(
+                        engine, runtime, this, claim.call, outcome.names, claim.lease.since, claim.mark
+                    )
+            positions = await runtime.store.fill_many(writes)
     except BackendUnavailable as failure:
         positions = [failure] * len(loaded)
     for index, position in enumerate(positions):
@@ -99,12 +114,14 @@ async def _fill(engine: Engine, runtime: Runtime, loaded: Loaded, policy: Policy
             leases.abandon(claim.owner, claim.call)
             unjudged.append((claim, outcome))
         elif position is not None:
-            outcome.checked = checked
+            outcome.note_checked(checked)
             if outcome.ttl and local.enabled:
                 size, until = len(outcome.payload), sent + outcome.local_life
                 outcome.entry = local.admit(
                     claim.call, outcome.value, size, outcome.names, until, mark, position
                 )
+            if writes[index][0].refusal:
+                note_refusal(engine, claim.call.source, writes[index][0], outcome)
     return unjudged
 
 
@@ -127,6 +144,7 @@ async def reload(
     """Load now, while readers go on getting the old value, and then replace it everywhere."""
     outcome, since, mark = await load_apart(engine, runtime, call, policy, loader, to_store=True)
     if outcome.error:
+        inherit(outcome.names)
         raise runtime.raisable(outcome.error)
     if MAKESHIFT not in outcome.names:  # As good as a failure, after which the old value stays.
         await replace_since(engine, runtime, call, outcome, policy, since, mark)
@@ -138,14 +156,21 @@ async def load_apart(
     engine: Engine, runtime: Runtime, call: Call, policy: Policy, loader: Callable[[], Any], to_store: bool
 ) -> tuple[Outcome, int | None, int]:
     """Load within the limits, but in no flight. Return the position and the mark from before, too."""
-    turn = engine.turn(runtime, policy, ())
+    local, turn = engine.local, engine.turn(runtime, policy, ())
+    this = Load(call.source, local, None, set(), current_load(), (), turn, refreshes=to_store)
     try:
         if turn and not turn.ask():
             await turn.wait(runtime, policy.load_timeout)
-        since, mark = await position_now(engine, runtime) if to_store else None, engine.local.mark
-        this = Load(call.source, engine.local, since, set(), current_load(), (), turn, refreshes=to_store)
+        if to_store and not engine.follower.ready.is_set:
+            await engine.warm_up(runtime)
+        local.kept_marks[this] = mark = local.mark
+        this.since = since = await position_now(engine, runtime) if to_store else None
         (outcome,) = await _produce(engine, runtime, [call], policy, loader, this, False)
+        if since is not None:
+            with suppress(BackendUnavailable):  # The write that follows meets the same failure.
+                since = await last_sound_position(engine, runtime, this, call, outcome.names, since, mark)
     finally:
+        local.kept_marks.pop(this, None)
         if turn:
             turn.end()
     return outcome, since, mark
@@ -240,18 +265,26 @@ async def _produce(
         this.parent.stale_at = min(this.parent.stale_at, this.stale_at)
     for outcome in outcomes:
         outcome.stale_at = this.stale_at
-        if this.inherited:
-            outcome.names += tuple(this.inherited.difference(outcome.names, [UNVOUCHED]))
-            if len(outcome.names) > MAX_TAGS + 3:
-                engine.link.warn(
-                    "not caching a result on %s: %s gathered over %d tags", source.name, MAX_TAGS
-                )
-                outcome.ttl = 0
-            if MAKESHIFT in this.inherited:
-                outcome.ttl = 0
         if this.tainted and this.since is not None:
             outcome.vouched, outcome.ttl = False, 0
+    if this.inherited or this.missed:
+        _add_dependencies(engine, this, calls, outcomes)
     return outcomes
+
+
+def _add_dependencies(engine: Engine, this: Load, calls: Sequence[Call], outcomes: list[Outcome]) -> None:
+    source, names, most = calls[0].source, dependencies(this, calls), most_dependencies(calls)
+    if len(names) > most:
+        names = {MAKESHIFT, UNKNOWN}  # Nothing that is built on it can be stored either.
+        if any(outcome.ttl for outcome in outcomes):
+            problem = "it depends on over %s tags and keys"
+            note_unstored(engine, source, "too-many-dependencies", problem, f"{most:,}")
+    elif this.has_changed_its_input and any(outcome.ttl for outcome in outcomes):
+        note_unstored(engine, source, "changed-its-input", "it changed a key after using that key's value")
+    for outcome in outcomes:
+        outcome.names += tuple(names.difference(outcome.names))
+        if MAKESHIFT in names:
+            outcome.ttl = 0
 
 
 def _write(engine: Engine, call: Call, outcome: Outcome, policy: Policy, since: int | None) -> Write:
@@ -259,7 +292,6 @@ def _write(engine: Engine, call: Call, outcome: Outcome, policy: Policy, since: 
     if life and outcome.age:
         life += policy.grace
         payload = stamp(outcome.age, life) + payload
-    fits = life and len(payload) <= engine.backend.max_value_bytes
-    return Write(
-        Slot(call.key, call.variant, outcome.names, call.shards), payload if fits else None, life, since
-    )
+    slot = Slot(call.key, call.variant, outcome.names, call.shards)
+    # The variant at its end, and the key among its names, prove to a reader whose value it is.
+    return within_limit(engine, Write(slot, payload + call.variant if life else None, life, since))

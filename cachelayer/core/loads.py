@@ -1,12 +1,13 @@
-"""The load that the running code belongs to, and the tags that it gathers."""
+"""The load that the running code belongs to, and the names of what it reads."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from typing import TYPE_CHECKING
 
+from cachelayer.backend import is_key
 from cachelayer.core.names import tag_names
 
 if TYPE_CHECKING:
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 MAKESHIFT = b"!"
 """Inherited like a tag from a value that will do for now, such as a stale one. Nothing with it is stored."""
+UNKNOWN = b"!unknown"
+"""Stands for names that were too many to keep. No check can show that a result with it is current."""
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +36,11 @@ class Load:
     stale_at: float = inf
     refreshes: bool = False
     """It is a refresh, or part of one."""
+    missed: set[bytes] = field(default_factory=set)
+    """The names of the keys that it asked for in vain."""
+    own_writes: dict[bytes, int] = field(default_factory=dict)
+    """The position at which it wrote a key whose value it hadn't used. Such a write doesn't void it."""
+    has_changed_its_input: bool = False
 
 
 current: ContextVar[Load | None] = ContextVar("cachelayer_load", default=None)
@@ -46,11 +54,28 @@ def current_load() -> Load | None:
 
 
 def inherit(names: tuple[bytes, ...], vouched: bool = True) -> None:
-    """Note that the running load, if any, used an entry. The first name is the key, which isn't inherited."""
+    """Note that the running load, if any, used an entry."""
     if running and (load := current_load()):
-        load.inherited.update(names[1:])
+        load.inherited.update(names)
         if not vouched:
             load.tainted = True
+
+
+def note_miss(names: tuple[bytes, ...]) -> None:
+    if load := current_load():
+        load.missed.update(names)
+
+
+def note_write(tier: object, names: Collection[bytes], position: int, keeps_value: bool = False) -> None:
+    """Let a loader fill a key that it found missing, as cache-aside code does, and still be stored."""
+    load, keys = current_load(), list(filter(is_key, names))
+    while load and keys:
+        if load.tier is tier:
+            if not (keeps_value or load.inherited.isdisjoint(keys)):
+                load.has_changed_its_input = True
+                keys = [key for key in keys if key not in load.inherited]
+            load.own_writes.update(dict.fromkeys(keys, position))
+        load = load.parent
 
 
 def note_makeshift() -> None:

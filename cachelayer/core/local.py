@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from cachelayer.backend import EVERYTHING, reaches
+from cachelayer.backend import EVERYTHING, any_call_name, reaches, with_any_calls
 from cachelayer.core.calls import Call, Source
 from cachelayer.core.copying import Copier, frozen_size, snapshot
 from cachelayer.core.eviction import Segments
@@ -68,6 +68,8 @@ class LocalTier:
         self._waiting: deque[tuple[Collection[bytes], int, Mapping[bytes, int] | None]] = deque()
         self._by_name: dict[bytes, Entry | set[Entry]] = {}
         self._history = History()
+        self.kept_marks: dict[object, int] = {}
+        """The history goes back to each of these, for the loads that are running."""
         self.mark = 0
         """How many names have been invalidated. Taken before asking the server, and handed to `admit`."""
         self.trusted_until = 0.0
@@ -88,7 +90,7 @@ class LocalTier:
             return None
         entry.hits += 1
         if load:
-            load.inherited.update(entry.names[1:])
+            load.inherited.update(entry.names)
             if not strict:
                 load.stale_at = min(load.stale_at, self.trusted_until if entry.until > 0 else -entry.until)
         return entry
@@ -169,7 +171,7 @@ class LocalTier:
         """`positions` says where each name was invalidated, if not all were at `position`."""
         if not self._exclusively(False, self._invalidate, names, position, positions):
             self._waiting.append((names, position, positions))
-            for entry in [entry for name in names for entry in self._covered_by(name)]:
+            for entry in [entry for name in with_any_calls(names) for entry in self._covered_by(name)]:
                 entry.until = 0
 
     def _invalidate(
@@ -177,18 +179,26 @@ class LocalTier:
     ) -> bool:
         for name in names:
             at = positions[name] if positions else position
-            for entry in self._covered_by(name):
-                if not reaches(entry.position, at):
-                    self._remove(entry)
-            # Only now, or a load could take the new mark and still build on an old entry.
-            self._history.add(name, at)
-            self.mark += 1
-            if self.mark % RECENT == 0:
-                self._history.forget_before(self.mark - RECENT)
+            self._invalidate_name(name, at)
+            if any_call := any_call_name(name):
+                self._invalidate_name(any_call, at)
         return True
 
-    def invalidated_since(self, mark: int, names: Collection[bytes]) -> bool:
-        return self._exclusively(True, self._history.has_any, names, mark, 0, {})
+    def _invalidate_name(self, name: bytes, position: int) -> None:
+        for entry in self._covered_by(name):
+            if not reaches(entry.position, position):
+                self._remove(entry)
+        # Only now, or a load could take the new mark and still build on an old entry.
+        self._history.add(name, position)
+        self.mark += 1
+        if self.mark % RECENT == 0:
+            self._history.forget_before(min([self.mark - RECENT, *self.kept_marks.copy().values()]))
+
+    def invalidated_since(
+        self, mark: int, names: Collection[bytes], position: int = 0, own: Mapping[bytes, int] | None = None
+    ) -> bool:
+        """See `History.has_any`."""
+        return self._exclusively(True, self._history.has_any, names, mark, position, own or {})
 
     def expiry(self, source: Source, key: bytes) -> float:
         """When the last copy under a key expires, or 0."""

@@ -175,6 +175,7 @@ async def _claim(
     while True:
         flight.retry = retry = Signal()
         ticket, mark, sent, began = next_ticket(), engine.local.mark, engine.clock(), time.monotonic()
+        claim.mark = mark
         try:
             if link.down or link.undelivered:
                 await link.clear_the_way(runtime)
@@ -269,9 +270,14 @@ def accept(
 ) -> Outcome:
     """Decode a shared hit, and keep it locally. The ticket, mark and time are from before the read."""
     source, payload, life, entry, age = call.source, found.payload, found.ttl, None, None
+    end = len(payload) - len(call.variant)
+    if found.names[0] != call.key or payload[end:] != call.variant:  # The reply to another question.
+        raise Unreadable
     if isinstance(call, AgingCall):
-        payload, age = call.open(found)
+        payload, age = call.open(Found(payload[:end], found.names, life))
         life = age.local_life
+    else:
+        payload = payload[:end]
     value = engine.codec.decode(payload, call)
     if age and life <= 0:
         return Outcome(value, found.names, ticket, payload, age=age)

@@ -31,7 +31,7 @@ class Stats:
     result_bytes: int = field(default=0, repr=False)
     largest_result: int = field(default=0, repr=False)
     bypassed: Mapping[str, int] = field(default_factory=dict, repr=False)
-    """For views, how many responses were not stored, by reason."""
+    """How many results and responses were not stored, by reason."""
     functions: Mapping[str, "Stats"] = field(default_factory=dict, repr=False)
     """The same figures for each cached function, by name."""
     hot_keys: tuple[tuple[str, int], ...] = field(default=(), repr=False)

@@ -14,6 +14,7 @@ from cachelayer.core.names import check_entry_tags, key_name, tag_name
 from cachelayer.core.reading import look_up, look_up_many, read
 from cachelayer.core.runtime import Runtime
 from cachelayer.core.scopes import Scope
+from cachelayer.core.unstored import within_limit
 from cachelayer.errors import BackendUnavailable, ConfigError, UncacheableArgument
 
 _SCOPED = "scoped"
@@ -59,12 +60,17 @@ def listed(keys: Iterable[Any]) -> Iterable[Any]:
 
 
 async def get(engine: Engine, runtime: Runtime, frozen: Hashable, default: Any) -> Any:
-    outcome = await look_up(engine, runtime, call_for(engine, frozen))
-    if outcome is None:
-        return default
+    outcome = await look_up(engine, runtime, call := call_for(engine, frozen))
     if loads.running:
+        _note_read(call, outcome)
+    return outcome.value if outcome else default
+
+
+def _note_read(call: Call, outcome: Outcome | None) -> None:
+    if outcome:
         loads.inherit(outcome.names)
-    return outcome.value
+    else:
+        loads.note_miss(call.names)
 
 
 async def get_many(
@@ -84,9 +90,10 @@ async def get_many(
         else:
             missing.append((index, call_for(engine, frozen)))
     outcomes = await look_up_many(engine, runtime, [call for _, call in missing])
-    for (index, _), outcome in zip(missing, outcomes, strict=True):
+    for (index, call), outcome in zip(missing, outcomes, strict=True):
+        if loads.running:
+            _note_read(call, outcome)
         if outcome:
-            loads.inherit(outcome.names)
             values[index] = outcome.value
     return {key: values[index] for index, key in enumerate(keys) if index in values}
 
@@ -120,14 +127,15 @@ async def set_many(
     for key, value in items:
         call = call_for(engine, local_key(key, scope), names)
         payload = engine.codec.encode(value, call, "set()")
-        fits = len(payload) <= engine.backend.max_value_bytes
         life = engine.jittered(policy.seconds(value))
-        write = Write(call, payload if fits else None, life, None)
+        write = within_limit(engine, Write(call, payload, life, None))
         writes.append((call, Outcome(value, call.names, 0, payload, ttl=life), write))
     is_delivered = await overwrite(engine, runtime, writes)
     if wait and not is_delivered:
         raise BackendUnavailable("the set holds in this process, but the server didn't take it")
-    return await invalidate_now(engine, runtime, [BARRIER], True) if wait else is_delivered
+    if wait:
+        await invalidate_now(engine, runtime, [BARRIER], True)
+    return is_delivered and all(outcome.entry or not write.refusal for _, outcome, write in writes)
 
 
 def items_of(mapping: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:

@@ -1,7 +1,10 @@
 """A number that many processes add to."""
 
+import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
+from weakref import WeakKeyDictionary
 
 from cachelayer.backend import Store, run
 from cachelayer.core.engine import Engine
@@ -15,19 +18,30 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_CHECK_EVERY = 60.0
+_safe_until: WeakKeyDictionary[Engine, float] = WeakKeyDictionary()
+"""Kept for each cache, as a program may make a counter for each request."""
+
 
 class Counter:
     """Spreads its writes over up to `shards` nodes, and sums them when read.
 
     It never expires, and no `clear` touches it. Each method raises `BackendUnavailable` if the server fails.
     A failed `add` may or may not have counted, so it is never repeated.
+
+    A server that may evict it, as Memcached does, is refused with `ConfigError` unless `accept_loss=True`.
     """
 
-    def __init__(self, cache: "Cache", name: str, *, shards: int = 8) -> None:
+    def __init__(self, cache: "Cache", name: str, *, shards: int = 8, accept_loss: bool = False) -> None:
         if not (isinstance(name, str) and name):
             raise ConfigError("a counter's name must be a string that isn't empty")
+        if not isinstance(accept_loss, bool):
+            raise ConfigError("accept_loss must be True or False")
         self._engine = cache._engine
-        self._flows = _Flows(self._engine, counter_name(name), to_shards(shards))
+        self._flows = _Flows(self._engine, counter_name(name), to_shards(shards), accept_loss)
+        if not self._engine.link.down:
+            with suppress(BackendUnavailable):  # The first use checks again.
+                run(self._flows.check(self._engine.blocking))
         self.aio = AsyncCounter(self._engine, self._flows)
 
     def add(self, n: int = 1) -> None:
@@ -58,8 +72,18 @@ class AsyncCounter:
 
 
 class _Flows:
-    def __init__(self, engine: Engine, name: bytes, shards: int) -> None:
+    def __init__(self, engine: Engine, name: bytes, shards: int, accepts_loss: bool) -> None:
         self._engine, self._name, self._shards = engine, name, shards
+        self._accepts_loss = accepts_loss
+
+    async def check(self, runtime: Runtime) -> None:
+        if self._accepts_loss or time.monotonic() < _safe_until.get(self._engine, 0):
+            return
+        if problem := await runtime.store.why_counters_can_vanish():
+            raise ConfigError(
+                f"a counter isn't safe: {problem}. If it may fall back to zero, give accept_loss=True"
+            )
+        _safe_until[self._engine] = time.monotonic() + _CHECK_EVERY
 
     async def add(self, runtime: Runtime, n: int) -> None:
         if type(n) is not int or not -(2**63) <= n < 2**63:
@@ -76,6 +100,7 @@ class _Flows:
         engine = self._engine
         try:
             await engine.reach(runtime)
+            await self.check(runtime)
             return await operation(runtime.store)
         except BackendUnavailable as error:
             engine.link.failed(error)

@@ -8,7 +8,17 @@ from importlib import import_module
 
 import pytest
 
-_SUITES = ("one_load", "invalidation", "local_copies", "storage", "aging", "batches", "writing")
+_SUITES = (
+    "one_load",
+    "invalidation",
+    "local_copies",
+    "storage",
+    "aging",
+    "batches",
+    "writing",
+    "scopes",
+    "dependencies",
+)
 pytest.register_assert_rewrite(*(f"{__name__}.{suite}" for suite in (*_SUITES, "fixtures")))
 
 from cachelayer_conformance.fixtures import *  # noqa: E402, F403

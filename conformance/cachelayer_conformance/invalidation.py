@@ -143,8 +143,9 @@ def test_unrelated_invalidations_do_not_stop_a_late_tag_from_being_cached(cache,
 
 
 @pytest.mark.parametrize("among_them", [[], ["late"]])
-def test_when_the_log_overflows_during_every_load(cache, other, origin, among_them):
-    """The first load can't be shown to be sound. The second can, unless it really isn't."""
+def test_when_the_log_overflows_during_every_load(cache, other, origin, among_them, monkeypatch):
+    """The process's history too. The first load can't be shown to be sound, but the second can, if it is."""
+    monkeypatch.setattr("cachelayer.core.history.MAX_NAMES", 0)
     page = page_of(cache, origin)
     for _ in range(2):
         gate = origin.pause()
@@ -174,12 +175,12 @@ def test_an_outer_function_inherits_tags(cache, other, origin, way, inner_from):
     assert nested(other, origin)[1]() == outer() == "<new>"
 
 
-def test_an_outer_function_does_not_inherit_the_key(cache, origin):
+def test_an_outer_function_inherits_the_key(cache, origin):
     inner, outer = nested(cache, origin)
     outer()
     origin.value = "new"
     inner.invalidate(7)
-    assert (inner(7), outer()) == ("new", "<old>")
+    assert (inner(7), outer()) == ("new", "<new>")
 
 
 def test_a_loader_inherits_the_tags_of_keys_that_it_reads(cache):
@@ -193,7 +194,9 @@ def test_a_loader_inherits_the_tags_of_keys_that_it_reads(cache):
 
 
 @pytest.mark.parametrize(("count", "loads"), [(MAX_TAGS, 1), (MAX_TAGS + 1, 2)])
-def test_a_result_with_too_many_tags_is_returned_but_not_stored(cache, other, count, loads):
+def test_a_result_with_too_many_tags_is_returned_but_not_stored(cache, other, count, loads, monkeypatch):
+    monkeypatch.setattr("cachelayer.core.dependencies.MAX_DEPENDENCIES", MAX_TAGS)
+
     def many():
         add_tags(*map(str, range(count)))
         return "value"

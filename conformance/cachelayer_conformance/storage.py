@@ -56,18 +56,21 @@ def test_a_sharded_entry_loads_once_and_a_process_that_knows_no_shards_invalidat
 
 def test_counters_add_up_across_processes_and_survive_a_clear(open_cache, url):
     first, second = open_cache(url), open_cache(url)
-    counters = [Counter(first, "views"), Counter(second, "views", shards=2)]
+    counters = [
+        Counter(first, "views", accept_loss=True),
+        Counter(second, "views", shards=2, accept_loss=True),
+    ]
     results([start(lambda c=counter: [c.add(3) for _ in range(25)]) for counter in counters * 2])
     counters[0].add(-301)
     first.clear(), first.delete("views")
     assert [counter.value() for counter in counters] == [-1, -1]
-    assert Counter(first, "others").value() == 0
+    assert Counter(first, "others", accept_loss=True).value() == 0
     counters[1].reset()
     assert counters[0].value() == 0
 
 
 async def test_async_counters(open_cache, url):
-    counter = Counter(open_cache(url), "two words 캐시").aio
+    counter = Counter(open_cache(url), "two words 캐시", accept_loss=True).aio
     await asyncio.gather(*[counter.add() for _ in range(50)])
     assert await counter.value() == 50
     await counter.reset()

@@ -13,7 +13,7 @@ from functools import cache as once
 from inspect import isawaitable
 from itertools import count
 
-from cachelayer import BackendUnavailable, Cache, WriteBehind
+from cachelayer import BackendUnavailable, Cache, WriteBehind, add_tags
 from cachelayer.backend import run
 from tests.chaos.history import GROUPS, MAX_STALENESS, ROWS, Event, Kind, Recorder, Scope
 
@@ -57,16 +57,14 @@ class App:
     def _record(self, kind, scope, key, version, began, *more):
         self._recorder.write(Event(kind, scope, key, version, self._pid, began, time.monotonic(), *more))
 
+    def _from_the_database(self, key):
+        add_tags(*_tags(key))
+        began = time.monotonic()
+        return query(self._directory, "SELECT version FROM row WHERE key = ?", key)[0][0], self._pid, began
+
     async def _load(self, scope, key, pause, row):
         began, caller = time.monotonic(), _call_began.get()
-        if scope == Scope.ROW:
-            value = (
-                query(self._directory, "SELECT version FROM row WHERE key = ?", key)[0][0],
-                self._pid,
-                began,
-            )
-        else:
-            value = await _result(row(key))
+        value = (scope == Scope.PAGE and await _result(row(key))) or self._from_the_database(key)
         await _result(pause(_LOAD_SECONDS))
         self._record(Kind.LOAD, scope, key, value[0], began, self._pid, caller)
         return value
@@ -75,12 +73,16 @@ class App:
         """Sync and async callers share entries only if they share code, so both go by key."""
         face, pause = (self.cache.aio, asyncio.sleep) if is_async else (self.cache, time.sleep)
 
+        def row(key):
+            """Some pages only look, and so also depend on keys that they miss."""
+            return read(Scope.ROW, key) if key % 3 else face.get(f"ROW:{key}")
+
         def read(scope, key):
             def loader():
-                flow = self._load(scope, key, pause, lambda key: read(Scope.ROW, key))
+                flow = self._load(scope, key, pause, row)
                 return flow if is_async else run(flow)
 
-            tags = ["rows", f"group:{key % GROUPS}"] if scope == Scope.ROW else []
+            tags = _tags(key) if scope == Scope.ROW else []
             return face.get_or_load(f"{scope.name}:{key}", loader, "1h", tags)
 
         return face, read
@@ -91,7 +93,10 @@ class App:
         ((version,),), kind, began = query(self._directory, bump, key), Kind.UNDELIVERED, time.monotonic()
         self._record(Kind.BEGUN, scope, key, version, began)
         with suppress(BackendUnavailable):
-            if scope == Scope.ROW:
+            if scope == Scope.ROW and key % 2:
+                # A placeholder, since versions that are set could overtake each other.
+                is_delivered = face.set(f"ROW:{key}", None, "20ms", wait=wait)
+            elif scope == Scope.ROW:
                 is_delivered = face.delete(f"ROW:{key}", wait=wait)
             elif scope == Scope.EVERYTHING:
                 is_delivered = face.clear(wait=wait)
@@ -124,12 +129,16 @@ class App:
                 await self._put(self._writes.aio if is_async else self._writes)
             else:
                 scope, key = chance.choice([Scope.ROW, Scope.ROW, Scope.PAGE]), chance.randrange(ROWS)
-                version, *source = await _result(read(scope, key))
+                version, *source = await _result(read(scope, key)) or self._from_the_database(key)
                 self._record(Kind.READ, scope, key, version, began, *source, self._has_local_tier)
             if was_down or link.down or link.errors != errors:
                 self._record(Kind.TROUBLE, 0, 0, 0, began)
             if luck > 0.9:
                 await _result((asyncio.sleep if is_async else time.sleep)(self._rest))
+
+
+def _tags(key):
+    return ["rows", f"group:{key % GROUPS}"]
 
 
 async def _result(value):

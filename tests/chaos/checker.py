@@ -44,11 +44,6 @@ class _Floor:
         return self._highest[before - 1] if before and self._highest[before - 1].version > version else None
 
 
-def _reaches(invalidation, scope):
-    """A page takes on its row's tags and function, but not its key."""
-    return scope == Scope.ROW or invalidation.scope != Scope.ROW
-
-
 def _keys_of(invalidation):
     if invalidation.scope == Scope.GROUP:
         return range(invalidation.key % GROUPS, ROWS, GROUPS)
@@ -59,10 +54,9 @@ def stale_reads(events, trouble):
     groups = defaultdict(list)
     for each in events:
         for scope in (Scope.ROW, Scope.PAGE) if each.kind in _INVALIDATIONS else ():
-            if _reaches(each, scope):
-                groups[scope, each.key, each.process].append(each)
-                for kind in (Kind.DELIVERED, Kind.CONFIRMED):
-                    groups[scope, each.key, kind.name] += [each] * (each.kind >= kind)
+            groups[scope, each.key, each.process].append(each)
+            for kind in (Kind.DELIVERED, Kind.CONFIRMED):
+                groups[scope, each.key, kind.name] += [each] * (each.kind >= kind)
     floors = defaultdict(lambda: _Floor([]), {place: _Floor(some) for place, some in groups.items()})
 
     def missed(read, by, at):
@@ -117,7 +111,7 @@ def needless_loads(events, faults, fills_in_steps):
             loads[each.scope, each.key].append(each)
         elif each.kind in _INVALIDATIONS:
             for scope in (Scope.ROW, Scope.PAGE):
-                for key in _keys_of(each) if _reaches(each, scope) else ():
+                for key in _keys_of(each):
                     reasons[scope, key].append((each.began, each.ended))
     for place, some in loads.items():
         invalidations = _Spans(reasons[place])

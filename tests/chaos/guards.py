@@ -3,7 +3,7 @@
 from itertools import count
 from math import inf
 
-from cachelayer.core import flights, follower, invalidation, leases, loading, local, reading
+from cachelayer.core import flights, follower, invalidation, leases, loading, loads, local, reading
 from cachelayer_redis.server import Server
 
 
@@ -27,12 +27,21 @@ def no_check_of_joiners():
     reading.obtain = type(obtain)(obtain.__code__, {**vars(reading), "next_ticket": lambda: -1})
 
 
-def no_inherited_tags():
-    class Deaf(set):
-        def update(self, names): ...
+def _without_dependencies(kind):
+    gather = loading.dependencies
+    loading.dependencies = lambda *both: {name for name in gather(*both) if not name.startswith(kind)}
 
-    load = loading.Load
-    loading.Load = lambda source, tier, since, inherited, *more: load(source, tier, since, Deaf(), *more)
+
+def no_inherited_tags():
+    _without_dependencies(b"t")
+
+
+def no_inherited_keys():
+    _without_dependencies(b"k")
+
+
+def no_missed_keys():
+    loads.note_miss = lambda names: None
 
 
 def no_following():

@@ -33,6 +33,8 @@ def test_the_promises_hold_through_each_kind_of_fault(backend, tmp_path):
         (guards.no_check_of_fills, 2, "redis", ()),
         pytest.param(guards.no_check_of_joiners, 2, "redis", (), marks=pytest.mark.chaos),  # A rare race.
         (guards.no_inherited_tags, 2, "memory", ()),
+        (guards.no_inherited_keys, 2, "memory", ()),
+        (guards.no_missed_keys, 2, "memory", ()),
         (guards.no_check_of_the_server, 2, "redis", ["restore_snapshot_unseen"]),
         (guards.no_following, 3, "redis", ()),
         (guards.no_end_of_trust, 3, "redis", ["pause_app"]),

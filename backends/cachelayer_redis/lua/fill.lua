@@ -1,4 +1,5 @@
--- Returns the position, or nothing if the write is void. An empty payload stores nothing.
+-- Returns the position, {position} if the server is full, or nothing if the write is void.
+-- An empty payload stores nothing.
 local variant, key, names, since, ms, payload, channel, owner, pass_ms = unpack(ARGV)
 local position, list = latest_position(), words(names)
 local room, keys = has_room(), token_keys(list)
@@ -17,4 +18,4 @@ else
   if lease == 'pass' or is_held_by(lease, owner) then call('DEL', lease_key) else lease = nil end
 end
 wake_waiters(lease, channel, key)
-return sound and position
+return sound and (room and position or {position})

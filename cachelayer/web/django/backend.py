@@ -20,7 +20,7 @@ from cachelayer.core.release import release_of
 from cachelayer.core.scopes import Scope, frozen_scope
 from cachelayer.errors import BackendUnavailable, ConfigError, UncacheableValue
 from cachelayer.strategies.by_key import ScopedKey
-from cachelayer.strategies.changing import DELETE, KEEP_LIFE, LEAVE, MISSING, change
+from cachelayer.strategies.changing import DELETE, KEEP_LIFE, KEEP_VALUE, LEAVE, MISSING, change
 from cachelayer.units import MAX_SECONDS
 from cachelayer.urls import parse_url
 
@@ -169,7 +169,7 @@ class DjangoCache(BaseCache):
         if not (life := self._life(timeout)):
             return self.delete(key, version)
         try:
-            old, _ = self._change(key, version, lambda old: LEAVE if old is MISSING else old, life)
+            old, _ = self._change(key, version, lambda old: LEAVE if old is MISSING else KEEP_VALUE, life)
         except BackendUnavailable:
             return False
         return old is not MISSING

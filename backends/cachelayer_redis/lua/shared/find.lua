@@ -5,8 +5,8 @@ local function find(value_key, key)
   local names, tokens = string.match(stored, '^([^\n]+)\n([^\n]+)\n')
   if not names then return nil end
   names = words(names)
-  if names[1] ~= key or names[2] ~= '*' or #names > 4000 then return nil end
-  local current = call('MGET', unpack(token_keys(names)))
+  if names[1] ~= key or names[2] ~= '*' or #names > 60000 then return nil end
+  local current = get_all(token_keys(names))
   for i = 1, #current do
     if not current[i] then return nil end
   end

@@ -3,6 +3,11 @@ local function announce(names, channel, confirm)
   local position = digits(latest_position() + 1)
   for _, name in ipairs(words(names)) do
     call('ZADD', log, position, name)
+    if string.sub(name, 1, 1) == 'c' then -- A call, "c...:<digest>", takes the name for any call along.
+      local any_call = 'a' .. string.sub(name, 2, -34)
+      call('DEL', prefix .. 't:' .. any_call)
+      call('ZADD', log, position, any_call)
+    end
     if name == '*' then make_token(prefix .. 't:*', position, DAY) end
   end
   call('ZREMRANGEBYRANK', log, 0, -LOG_NAMES - 1)

@@ -37,6 +37,18 @@ local function token_keys(names)
   return keys
 end
 
+-- unpack fails at 8,000 values.
+local function get_all(keys)
+  if #keys <= 4000 then return call('MGET', unpack(keys)) end
+  local values = {}
+  for first = 1, #keys, 4000 do
+    for i, value in ipairs(call('MGET', unpack(keys, first, math.min(first + 3999, #keys)))) do
+      values[first + i - 1] = value
+    end
+  end
+  return values
+end
+
 -- Never shortens a life. The margin spares most fills the write.
 local function outlive(key, ms)
   if call('PTTL', key) < ms then call('PEXPIRE', key, digits(ms * 1.1 + 1000)) end

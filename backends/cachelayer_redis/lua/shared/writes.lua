@@ -6,7 +6,7 @@ local function is_sound(names, keys, since, position)
   if since == '' or since == position then return true end
   since = tonumber(since)
   if since > tonumber(position) then return false end
-  local covered, tokens = log_covers(since, position), call('MGET', unpack(keys))
+  local covered, tokens = log_covers(since, position), get_all(keys)
   for i, name in ipairs(names) do
     local made = tokens[i] and tonumber(string.match(tokens[i], '^%d+'))
     if not (made and made <= since) and (not covered or logged_after(name, since)) then
@@ -18,7 +18,7 @@ end
 
 -- Makes the missing tokens, and has all of them outlive the entry.
 local function tokens_for(keys, position, ms)
-  local tokens = call('MGET', unpack(keys))
+  local tokens = get_all(keys)
   for i, key in ipairs(keys) do
     if tokens[i] and string.find(tokens[i], '^%d[%x:]*$') then
       outlive(key, ms)

@@ -1,0 +1,77 @@
+"""Where `PartitionedStore` keeps tokens: beside the entry, wherever an invalidation goes there anyway.
+
+A key has two tokens. One is its own entry's. The other is for the entries that depend on it, and can be
+deleted after a new value is in place.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from cachelayer.backend import Refused, any_call_name, is_key, is_plain_key
+from cachelayer.backend.partitioned_formats import token_keys
+from cachelayer.backend.partitions import Partitions
+
+Wanted = Sequence[tuple[int, Sequence[bytes]]]
+"""For each entry, its partition and its names."""
+
+
+class Tokens:
+    def __init__(self, partitions: Partitions) -> None:
+        self._partitions = partitions
+
+    async def fetch(self, wanted: Wanted) -> list[list[bytes | None]]:
+        """A token that is out of reach counts as missing."""
+        sites = [self._sites(partition, names) for partition, names in wanted]
+        asked = _by_partition([site for some in sites for site in some])
+        values = {
+            (partition, key): value
+            for partition, reply in (await self._partitions.get_many(asked)).items()
+            for key, value in zip(asked[partition], reply, strict=True)
+        }
+        return [[*map(values.get, some)] for some in sites]
+
+    async def make(self, wanted: Wanted, ttl: float) -> list[list[bytes] | Refused]:
+        """Make the missing tokens, and have all of them live for `ttl` at least."""
+        sites = [self._sites(partition, names) for partition, names in wanted]
+        asked = _by_partition([site for some in sites for site in some])
+        values: dict[tuple[int, bytes], bytes] = {}
+        refusals: dict[int, Refused] = {}
+        for partition, reply in zip(asked, await self._partitions.tokens([*asked.items()], ttl), strict=True):
+            if isinstance(reply, Refused):
+                refusals[partition] = reply
+            else:
+                values |= {
+                    (partition, key): token for key, token in zip(asked[partition], reply, strict=True)
+                }
+        return [
+            next((refusals[partition] for partition, _ in some if partition in refusals), None)
+            or [values[site] for site in some]
+            for some in sites
+        ]
+
+    async def delete(self, names: Sequence[bytes], of_dependents_only: bool = False) -> bool:
+        """Return whether any was there."""
+        sites = []
+        for name in names:
+            keys = [b"d:" + name] * is_key(name) + [b"t:" + name] * (not of_dependents_only)
+            if any_call := any_call_name(name):
+                keys.append(b"t:" + any_call)
+            sites += [(partition, key) for partition in self._partitions.holders(name) for key in keys]
+            if is_plain_key(name) and not of_dependents_only:
+                sites.append((self._partitions.place(name), b"v::" + name))
+        return await self._partitions.delete(_by_partition(sites))
+
+    def _sites(self, partition: int, names: Sequence[bytes]) -> list[tuple[int, bytes]]:
+        places = [self._holder(name, partition) if is_plain_key(name) else partition for name in names]
+        return list(zip(places, token_keys(names), strict=True))
+
+    def _holder(self, name: bytes, preferred: int) -> int:
+        holders = self._partitions.holders(name)
+        return preferred if preferred in holders else holders[0]
+
+
+def _by_partition(sites: list[tuple[int, bytes]]) -> dict[int, list[bytes]]:
+    keys = defaultdict(list)
+    for partition, key in dict.fromkeys(sites):
+        keys[partition].append(key)
+    return keys
