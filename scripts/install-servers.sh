@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs the servers and the browser that the tests start, if they are missing.
+# Installs what is missing of the servers and the browser that the tests start, and of what builds uWSGI.
 set -eu
 PATH=$PATH:/usr/sbin
 
@@ -11,6 +11,10 @@ for program in memcached nginx chromium; do
 done
 has etcd || missing="$missing etcd-server"
 has chromedriver || missing="$missing chromium-driver"
+has initdb || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || missing="$missing postgresql"
+has cc || missing="$missing gcc libc6-dev"
+headers=$("${PYTHON:-python3}" -c 'import sysconfig; print(sysconfig.get_path("include"))')
+[ -f "$headers/Python.h" ] || missing="$missing python3-dev"
 [ -n "$missing" ] || exit 0
 
 sudo=sudo
@@ -21,11 +25,11 @@ if has apt-get; then
     $sudo apt-get update -qq
     $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing
 elif has dnf; then
-    $sudo dnf install -y $elsewhere
+    $sudo dnf install -y $(echo $elsewhere | sed 's/postgresql/&-server/; s/libc6-dev/glibc-devel/; s/python3-dev/&el/')
 elif has apk; then
-    $sudo apk add $elsewhere
+    $sudo apk add $(echo $elsewhere | sed 's/libc6-dev/musl-dev linux-headers/')
 elif has brew; then
-    brew install $elsewhere
+    brew install $(echo $elsewhere | sed 's/libc6-dev//; s/python3-dev//')
 else
     echo "Found none of apt-get, dnf, apk and brew. Put them on the PATH, and try again." >&2
     exit 1
