@@ -79,6 +79,8 @@ class Follower:
         if process.is_uwsgi_master():
             self._poll()
             return False
+        if process.thread_predates_patch():
+            return False
         with self._start_lock:
             if not (self._thread or self.inline or self._stopping):
                 try:

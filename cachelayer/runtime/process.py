@@ -44,6 +44,7 @@ _next: dict[_Life, _Life] = {}
 _registered: WeakKeyDictionary[object, tuple[Callable[..., None], _Life]] = WeakKeyDictionary()
 """By owner, in order: the way to restart it, and the life in which its state was made."""
 _inherited: list[object] = []
+_this_thread = threading.local()
 
 
 def check() -> None:
@@ -55,6 +56,8 @@ def check() -> None:
 def _restart() -> None:
     global _life
     life = _life
+    if life.pid == os.getpid() and thread_predates_patch():
+        return
     while not life.is_current():  # No lock can be trusted yet, so threads agree on a successor this way.
         life = _next.setdefault(life, _Life())
     with life.lock:
@@ -86,6 +89,16 @@ def _current_life() -> _Life:
     while life in _next:
         life = _next[life]
     return life
+
+
+def note_own_thread() -> None:
+    """Call first in each thread that cachelayer starts."""
+    vars(_this_thread).setdefault("get_ident", threading.get_ident)
+
+
+def thread_predates_patch() -> bool:
+    """Whether this is a real thread of ours, among greenlets. What it made would be of no use to them."""
+    return getattr(_this_thread, "get_ident", threading.get_ident) is not threading.get_ident
 
 
 def is_uwsgi_master() -> bool:

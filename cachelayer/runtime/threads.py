@@ -24,6 +24,7 @@ def start(work: Callable[[], object], name: str) -> threading.Thread:
 
 
 def _run(work: Callable[[], object]) -> None:
+    process.note_own_thread()
     thread = threading.current_thread()
     if greenlet := _current_greenlet():
         _greenlets.add(greenlet)

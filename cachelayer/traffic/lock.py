@@ -161,7 +161,7 @@ class Held:
         blocking, pause = self._server.blocking, self._ttl / _RENEWALS_PER_TTL
         try:
             while not (self._is_lost or self._stopping.is_set):
-                run(blocking.wait(self._stopping, pause if self._renew() else pause / 10))
+                run(blocking.wait(self._stopping, pause if self._renew(blocking) else pause / 10))
             is_over = run(self._end(blocking))
         finally:
             self._ended.set()
@@ -180,12 +180,12 @@ class Held:
                 run(self._server.extend(self._server.blocking, self._key, self._owner, 0))
                 return
 
-    def _renew(self) -> bool:
+    def _renew(self, blocking: Runtime) -> bool:
         """False if the server didn't answer."""
         server, sent = self._server, self._server.clock()
         with suppress(CacheError):
             if sent < self._until and run(
-                server.extend(server.blocking, self._key, self._owner, round(self._ttl * SECOND))
+                server.extend(blocking, self._key, self._owner, round(self._ttl * SECOND))
             ):
                 self._until = sent + self._ttl
             else:

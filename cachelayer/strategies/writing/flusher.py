@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cachelayer.backend import run
 from cachelayer.backend.journal import FLUSHER_LEASE_SECONDS, Entry, Journal, Journals, Status
@@ -21,6 +21,7 @@ from cachelayer.core.invalidation import invalidate_now
 from cachelayer.core.link import OnceAMinute, log
 from cachelayer.core.runtime import Runtime, Signal
 from cachelayer.errors import BackendUnavailable, CacheError, UncacheableValue
+from cachelayer.runtime import process, threads
 from cachelayer.strategies.writing import records
 from cachelayer.strategies.writing.failures import describe, is_about_data, is_outage
 from cachelayer.strategies.writing.handover import Foreign, Handover, Writes
@@ -74,7 +75,7 @@ class Flusher:
     def __init__(self, engine: Engine, plan: Plan, runtime: Runtime, journals: Journals) -> None:
         self._engine, self._plan, self._runtime = engine, plan, runtime
         self._journals, self._journal = journals, journals.asyncio if runtime.loop() else journals.blocking
-        self._name = os.urandom(8).hex().encode()
+        self._name, self._owner = os.urandom(8).hex().encode(), process.Owner()
         self.stopping, self.ended, self._wake = Signal(), Signal(), Signal()
         self.hurriers: set[object] = set()
         self.last_error = ""
@@ -290,22 +291,15 @@ class Flusher:
         try:
             entries = await self._runtime.see_through(self._journal.take(self._name, first, count))
         finally:  # Even after a failure or a cancellation, there may be a lease to end.
-            if entries is not None:
+            if entries is not None and self._owner.is_this_process():
                 self._lease = self._lease or _Lease(self._journals.blocking, self._name)
         if entries is None:
             raise _Refused
         return entries
 
     async def save(self, batch: Writes) -> Exception | None:
-        plan, runtime = self._plan, self._runtime
         try:
-            writes = {write.key: write.value for write in batch.values()}
-            if values := {key: value for key, value in writes.items() if value is not DELETED}:
-                await plan.save_many(runtime, values)
-            if deleted := [key for key, value in writes.items() if value is DELETED]:
-                if plan.delete_many is None:
-                    raise LookupError("this process's WriteBehind was given no delete_many=")
-                await plan.delete_many(runtime, deleted)
+            await self._write_out({write.key: write.value for write in batch.values()})
         except Exception as error:
             self._note(error)
             return error
@@ -316,6 +310,21 @@ class Flusher:
             if not self._journals.invalidate:
                 await self.invalidate([entry.key for entry in batch])
         return None
+
+    async def _write_out(self, writes: dict[Any, Any]) -> None:
+        """Each batch is like a request: it gets no broken connection, and keeps none from a pool."""
+        plan, runtime = self._plan, self._runtime
+        await runtime.clean_up()
+        try:
+            if values := {key: value for key, value in writes.items() if value is not DELETED}:
+                await plan.save_many(runtime, values)
+            if deleted := [key for key, value in writes.items() if value is DELETED]:
+                if plan.delete_many is None:
+                    raise LookupError("this process's WriteBehind was given no delete_many=")
+                await plan.delete_many(runtime, deleted)
+        finally:
+            if self._owner.is_this_process():
+                await runtime.clean_up()
 
     async def settle(
         self, batch: Sequence[Entry], saved: bool, done: Sequence[int], error: str | None = None
@@ -351,15 +360,14 @@ class Flusher:
             )
 
 
-class _Lease(threading.Thread):
+class _Lease:
     """Renews the flusher's lease, however long a save takes, and ends it."""
 
     def __init__(self, journal: Journal, flusher: bytes) -> None:
-        super().__init__(name="cachelayer-lease", daemon=True)
         self._journal, self._flusher, self.ended = journal, flusher, threading.Event()
-        self.start()
+        self.join = threads.start(self._keep, "cachelayer-lease").join
 
-    def run(self) -> None:
+    def _keep(self) -> None:
         while not self.ended.wait(FLUSHER_LEASE_SECONDS / 6):
             self._renew(FLUSHER_LEASE_SECONDS)
         self._renew(0)

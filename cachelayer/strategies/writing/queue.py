@@ -1,6 +1,5 @@
 """The flows behind `WriteBehind`, and the life of its flusher in this process."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
@@ -11,6 +10,7 @@ from typing import Any
 
 from cachelayer.backend import run
 from cachelayer.backend.journal import Journal, Journals
+from cachelayer.backend.threaded import in_threads
 from cachelayer.core.calls import Call
 from cachelayer.core.invalidation import invalidate_now
 from cachelayer.core.link import BATCH
@@ -24,6 +24,7 @@ from cachelayer.errors import (
     UncacheableArgument,
     UncacheableValue,
 )
+from cachelayer.runtime import process
 from cachelayer.strategies.by_key import listed
 from cachelayer.strategies.writing import records
 from cachelayer.strategies.writing.flusher import Flusher, Plan
@@ -70,7 +71,11 @@ class Queue(Rows):
         self._saver = next(
             (c for c in (plan.delete_many, plan.save_many) if c and c.is_async), plan.save_many
         )
-        self._begin_process()
+        process.check()
+        self._journals, self._lock = open_journals(), threading.RLock()
+        self._flusher: Flusher | None = None
+        self._workers: set[Signal] = set()
+        process.on_restart(self._restart)
         with suppress(BackendUnavailable):  # Then the first write checks it.
             run(self._journals.blocking.check())
         with self.engine.lock:
@@ -81,18 +86,34 @@ class Queue(Rows):
         shared = {"backlog": status.backlog, "oldest_seconds": status.age, "dead_letters": status.dead}
         return Figures("write-behind", self.name, {}, shared)
 
-    def _begin_process(self) -> None:
-        self._journals, self._lock = self._open_journals(), threading.RLock()
-        self._flusher: Flusher | None = None
-        self._workers: set[Signal] = set()
-        self._pid = os.getpid()
+    def _restart(self, forked: bool) -> None:
+        old, flusher = self._journals, self._flusher
+        if not forked and getattr(old.blocking, "is_in_memory", False):
+            self._journals = Journals(old.blocking, in_threads(old.blocking))
+        else:
+            self._journals = self._open_journals()
+        self._lock, self._flusher = threading.RLock(), None
+        if forked:
+            process.keep_inherited(old.asyncio)
+            self._workers = set()
+        elif flusher and not flusher.stopping.is_set:
+            flusher.stop()
+            if not self._saver.is_async:
+                run(self.engine.blocking.wait(flusher.ended, self._intake.max_wait))
+                if self._intake.background:
+                    self._running_flusher(self.engine.blocking)
+
+    def _usable_journals(self) -> Journals:
+        """An async journal may need threads, which a uWSGI master mustn't have."""
+        journals = self._journals
+        return journals._replace(asyncio=journals.blocking) if process.is_uwsgi_master() else journals
 
     def _journal(self, runtime: Runtime) -> Journal:
-        if self._pid != os.getpid():
-            with self.engine.lock:  # Several of a child's threads may get here.
-                if self._pid != os.getpid():
-                    self._begin_process()
-        return self._journals.asyncio if runtime.loop() else self._journals.blocking
+        return self._usable_journals().asyncio if runtime.loop() else self._journals.blocking
+
+    def _flushes_in_background(self) -> bool:
+        """A uWSGI master can keep no thread, so there a write waits for its flush."""
+        return self._intake.background and not process.is_uwsgi_master()
 
     def _running_flusher(self, runtime: Runtime) -> Flusher:
         """It begins at first use, not before: a server that forks its workers should do so without it."""
@@ -100,14 +121,13 @@ class Queue(Rows):
             if not (flusher := self._flusher) or flusher.stopping.is_set:
                 self._saver.check(runtime)
                 home = self.engine.asyncio if self._saver.is_async else self.engine.blocking
-                self._flusher = flusher = Flusher(self.engine, self._plan, home, self._journals)
+                self._flusher = flusher = Flusher(self.engine, self._plan, home, self._usable_journals())
                 # It saves everyone's writes, so it mustn't see this caller's context variables.
-                Context().run(home.spawn, flusher.run(), flusher.end)
+                Context().run(home.spawn_here, flusher.run(), flusher.end)
             return flusher
 
     async def read(self, runtime: Runtime, key: object, frozen: Hashable) -> Any:
-        self._journal(runtime)
-        if self._intake.background and (runtime.loop() or not self._saver.is_async):
+        if self._flushes_in_background() and (runtime.loop() or not self._saver.is_async):
             self._running_flusher(runtime)
         return await super().read(runtime, key, frozen)
 
@@ -129,7 +149,7 @@ class Queue(Rows):
             raise UncacheableArgument(f"a key of {self.name!r} must be fit for a dict: {error}") from None
         if len(record := records.encode(engine.codec, name, key, value)) > _MAX_RECORD_BYTES:
             raise UncacheableValue(f"a value of {self.name!r} can take 32 MiB, not {len(record):,} bytes")
-        flusher = self._running_flusher(runtime) if intake.background else None
+        flusher = self._running_flusher(runtime) if self._flushes_in_background() else None
         give_up, pause = time.monotonic() + intake.max_wait, _SHORTEST_POLL
         while not (appended := await journal.append(name, record, intake.max_pending)):
             if time.monotonic() > give_up:
@@ -144,6 +164,9 @@ class Queue(Rows):
             pause = min(2 * pause, _LONGEST_POLL)
         if flusher and appended.backlog >= self._plan.batch_size:
             flusher.wake()
+        if intake.background and not flusher:
+            with suppress(BackendUnavailable, FlushTimeout):  # The write is in the journal all the same.
+                await self.flush(runtime, intake.max_wait)
         if appended.position is None:
             return await invalidate_now(engine, runtime, [name])
         engine.follower.invalidate_here([name], appended.position)
@@ -178,12 +201,13 @@ class Queue(Rows):
             if flusher:
                 with self._lock:
                     flusher.hurriers.discard(caller)
-                    if not (self._intake.background or self._workers or flusher.hurriers):
+                    if not (self._flushes_in_background() or self._workers or flusher.hurriers):
                         flusher.stop()
+                if process.is_uwsgi_master():
+                    await runtime.wait(flusher.ended, self.engine.settings.timeout)
         return not status.dead
 
     async def work(self, runtime: Runtime) -> None:
-        self._journal(runtime)
         self._workers.add(closed := Signal())
         try:
             while not closed.is_set:
@@ -195,7 +219,6 @@ class Queue(Rows):
             self._workers.discard(closed)
 
     async def close(self, runtime: Runtime, timeout: Duration) -> None:
-        self._journal(runtime)
         give_up = time.monotonic() + to_seconds(timeout, "timeout")
         try:
             if self._intake.background or self._workers:

@@ -20,6 +20,7 @@ from cachelayer.core.reading import read
 from cachelayer.core.runtime import Runtime
 from cachelayer.core.scopes import frozen_scope
 from cachelayer.errors import ConfigError
+from cachelayer.runtime import cleanup
 from cachelayer.strategies.by_key import local_key
 from cachelayer.strategies.identity import fingerprint_of
 from cachelayer.strategies.options import checked_ttl, is_async
@@ -70,7 +71,8 @@ class Callback:
             if self.is_async:
                 result = call()
             else:  # Not a task, which the loop's end would cancel.
-                result = await runtime.see_through(loop.run_in_executor(None, copy_context().run, call))
+                work = loop.run_in_executor(None, copy_context().run, cleanup.call_as_request, call)
+                result = await runtime.see_through(work)
             return await result if inspect.isawaitable(result) else result
         if inspect.iscoroutine(result := call()):
             result.close()

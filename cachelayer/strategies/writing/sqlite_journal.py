@@ -44,7 +44,7 @@ class _Connection(sqlite3.Connection):
 
 class SqliteJournal(Journal):
     def __init__(self, path: str, name: bytes) -> None:
-        self._path, self._name = path, name
+        self._path, self._name, self.is_in_memory = path, name, path == IN_MEMORY
         self._lock, self._is_busy = threading.RLock(), False
         self._connection: sqlite3.Connection | None = None
         self._flusher: bytes | None = None
@@ -124,7 +124,7 @@ class SqliteJournal(Journal):
             return entries
 
     def _become(self, flusher: bytes) -> bool:
-        if self._flusher is None and self._path != IN_MEMORY:
+        if self._flusher is None and not self.is_in_memory:
             name = sha256(self._name).hexdigest()[:12]
             self._lock_file = try_lock(f"{os.path.realpath(self._path)}-{name}.lock")
             if self._lock_file is None:
@@ -207,7 +207,7 @@ class SqliteJournal(Journal):
                 self._disconnect()
 
     def _disconnect(self) -> None:
-        if self._connection and self._path != IN_MEMORY:
+        if self._connection and not self.is_in_memory:
             self._connection.close()
             self._connection = None
 
