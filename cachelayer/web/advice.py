@@ -1,4 +1,7 @@
-"""Telling the developer, once, what is keeping a view from getting hits."""
+"""Telling the developer, once, what is keeping a view from getting hits.
+
+Advice must be safe to follow, so none says to ignore what looks like a user, a tenant or a credential.
+"""
 
 import re
 import threading
@@ -8,13 +11,49 @@ from collections.abc import Hashable, Mapping
 from cachetools import LRUCache
 
 from cachelayer.core.link import log
-from cachelayer.web.rules import Pairs, header_name
+from cachelayer.web.connections import is_connection
+from cachelayer.web.rules import HOLDERS, Pairs, header_name
 
 _URLS = 200
 _NAMES = 50
 _SPLITS_TO_SPEAK = 2
-_EXPECTED = ("status-", "no-store", "private", "no-cache", "when", "method", "body")
-_IS_PERSONAL = re.compile("user|auth|session|nonce|csrf|messages|^self$|^query$").search
+_EXPECTED = ("status-", "no-store", "private", "no-cache", "when", "method", "body", "not-comparable")
+_looks_personal = re.compile(
+    "user|auth|sess|sid|token|key|jwt|secret|pass|login|remember|cred|nonce|csrf|xsrf|messages|sign|cert|email|"
+    "tenant|org|account|customer|member|company|team|workspace|role|perm|admin|owner|principal|identity|"
+    r"claims|access|actor|viewer|profile|current|(\b|_)(me|who|uid)(\b|_)",
+    re.IGNORECASE,
+).search
+_USER_ATTRIBUTES = "is_authenticated", "_sa_instance_state", "_state", "username", "email", "role", "tenant"
+
+
+def cure_for_connections(names: list[str]) -> str:
+    return (
+        f"If all visitors use the same database or service, add ignore={names!r}. If each tenant has its "
+        "own, first give the Cache a scope=, a function that returns the current tenant's id."
+    )
+
+
+def cure_for(values: Mapping[str, object]) -> str:
+    """For values that can't be compared, by the names that `ignore` takes."""
+    ignorable = [name for name, value in values.items() if _may_be_ignored(name, value)]
+    cures = [cure_for_connections(ignorable)] if ignorable else []
+    if others := [repr(name) for name in values if name not in ignorable]:
+        cures.append(
+            f"For {', '.join(others)}, give the class a __cache_key__ method that returns all that a page "
+            "can depend on, such as the id, the tenant and the role."
+        )
+    return " ".join(cures)
+
+
+def _may_be_ignored(name: str, value: object) -> bool:
+    """An object that only holds a connection may hold a tenant too."""
+    return is_connection(type(value)) or (type(value) is object and not _looks_personal(name))
+
+
+def _is_personal(name: str, value: object) -> bool:
+    attributes = value if type(value) is dict else dir(type(value)) + list(getattr(value, "__dict__", ()))
+    return bool(_looks_personal(name)) or any(each in attributes for each in _USER_ATTRIBUTES)
 
 
 class Advice:
@@ -22,39 +61,53 @@ class Advice:
         self._view = view_name
         self._lock = threading.Lock()
         self._latest: LRUCache[int, dict[str, int]] = LRUCache(_URLS)
-        self._splits: Counter[str] = Counter()
+        self._splits: Counter[tuple[str, bool]] = Counter()
+        self._incomparable: set[str] = set()
 
-    def note_render(self, url: Hashable, headers: Pairs, others: Mapping[str, Hashable]) -> None:
-        """Compare with the last render of the same URL. Only names are ever logged."""
-        parts = dict(others)
+    def note_render(
+        self, url: Hashable, headers: Pairs, others: Mapping[str, Hashable], values: Mapping[str, object]
+    ) -> None:
+        """Compare with the last render of the same URL. Only names are ever logged.
+
+        `others` are the fingerprints of the rest of the key, and `values` are what some were taken from.
+        """
+        parts: dict[str, Hashable] = {}
         for native, value in headers:
             if (name := header_name(native)) == "cookie":
                 parts |= {"cookie:" + cookie.partition("=")[0]: cookie for cookie in value.split("; ")}
             elif name not in (None, "authorization", "host"):
                 parts[f"header:{name}"] = value
-        now = {name[:80]: hash(value) for name, value in list(parts.items())[:_NAMES]}
+        parts = dict(list(parts.items())[:_NAMES]) | dict(others)
+        now = {name[:80]: hash(value) for name, value in parts.items()}
         if not self._lock.acquire(blocking=False):  # Advice isn't worth a wait.
             return
         try:
             before, self._latest[hash(url)] = self._latest.get(hash(url), now), now
-            for name in {name for name, _ in now.items() ^ before.items()}:
-                if name in self._splits or len(self._splits) < _NAMES:
-                    self._splits[name] += 1
-                    if self._splits[name] == _SPLITS_TO_SPEAK:
-                        self._speak_of(name)
+            changed = {name for name, _ in now.items() ^ before.items()}
+            personal = {name for name in changed if _is_personal(name, values.get(name))}
+            for name in changed:
+                # Whatever changes along with the user may be what identifies the user.
+                is_ignorable = not personal and name.startswith(("header:", "cookie:", "context:", *HOLDERS))
+                if is_ignorable or name.startswith("context:"):
+                    self._count_split(name, is_ignorable)
         finally:
             self._lock.release()
 
-    def _speak_of(self, name: str) -> None:
-        if not name.startswith(("header:", "cookie:")):  # These aren't hidden when they are ignored.
-            if not _IS_PERSONAL(name):
-                message = "%s renders a URL again for each %r. Only if no page can show it, add ignore=[%r]"
-                log.warning(message, self._view, name, name)
-            return
-        log.warning(
-            "%s renders a URL again for each %r. If the page doesn't depend on it, add ignore=[%r]",
-            *(self._view, name, name),
-        )
+    def _count_split(self, name: str, is_ignorable: bool) -> None:
+        if (name, is_ignorable) in self._splits or len(self._splits) < _NAMES:
+            self._splits[name, is_ignorable] += 1
+            if self._splits[name, is_ignorable] == _SPLITS_TO_SPEAK:
+                cure = f"Only if it identifies nobody and no page depends on it, add ignore=[{name!r}]"
+                remark = cure if is_ignorable else "That keeps personal pages apart"
+                log.warning("%s renders a URL again for each %r. %s", self._view, name, remark)
+
+    def note_incomparable(self, values: Mapping[str, object]) -> None:
+        if values.keys() - self._incomparable and len(self._incomparable) < _NAMES:
+            self._incomparable.update(values)
+            names = ", ".join(map(repr, values))
+            log.warning(
+                "%s isn't cached, since %s can't be compared. %s", self._view, names, cure_for(values)
+            )
 
     def note_first(self, reason: str) -> None:
         if not reason.startswith(_EXPECTED):

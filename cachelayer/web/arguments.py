@@ -9,14 +9,15 @@ from inspect import Parameter
 from keyword import iskeyword
 from typing import Any
 
-from cachelayer.core.keys import PLAIN, UNKEYABLE, freeze, freeze_argument
+from cachelayer.core.keys import PLAIN
 from cachelayer.core.names import tag_name
-from cachelayer.errors import ConfigError
+from cachelayer.errors import ConfigError, UncacheableArgument
 from cachelayer.strategies.keying import Keying
 from cachelayer.strategies.parameters import Parameters
 from cachelayer.strategies.tagging import make_tagger
+from cachelayer.web.advice import cure_for, cure_for_connections
+from cachelayer.web.connections import connection_parameters
 from cachelayer.web.options import Setup
-from cachelayer.web.portraits import portrait
 from cachelayer.web.visit import Visit
 
 
@@ -51,6 +52,10 @@ class Arguments:
                 raise ConfigError(
                     f"{error}. Other things need a prefix, as in 'header:name' or 'cookie:name'"
                 ) from None
+        connections = [each for each in connection_parameters(view) if each not in self._ignored]
+        if connections and not setup.options.key:
+            names, cure = ", ".join(map(repr, connections)), cure_for_connections(connections)
+            raise ConfigError(f"{name} is given {names}, and a connection can't be part of a key. {cure}")
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if len(args) <= self._skipped:
@@ -66,23 +71,22 @@ class Arguments:
         if self._setup.options.key:
             bound, arguments = self._bind(visit, given)
             return bound.key(arguments)
-        keyed = []
+        keyed, incomparable = [], {}
         for name, value in given.items():
             if name in self._ignored:
                 continue
             if type(value) in PLAIN:
                 keyed.append((name, value))
             elif not (isinstance(value, visit.plumbing) or value is visit.instance):
-                is_converted = value is visit.path_params.get(name)
-                keyed.append((name, (is_converted and portrait(value)) or self._frozen(name, value)))
+                keyed.append((name, fingerprint := visit.fingerprint(value, by_own_key=True)))
+                if fingerprint is None:
+                    incomparable[name] = value
+        if incomparable:
+            raise UncacheableArgument(
+                f"{self._name} is given {', '.join(map(repr, incomparable))}, which can't be part of a key. "
+                + cure_for(incomparable)
+            )
         return tuple(keyed)
-
-    def _frozen(self, name: str, value: object) -> Any:
-        try:
-            return freeze(value)
-        except UNKEYABLE:
-            cure = f"If the page doesn't depend on it, add ignore=[{name!r}]. Otherwise use key=."
-            return freeze_argument(value, f"the argument {name!r} of {self._name}", cure)
 
     def tags(self, visit: Visit, given: Mapping[str, Any]) -> list[bytes]:
         bound, arguments = self._bind(visit, given)

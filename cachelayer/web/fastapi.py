@@ -1,12 +1,13 @@
 """`cached_view` and `rate_limit` for FastAPI and Starlette."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Unpack
 
+from starlette.applications import Starlette
 from starlette.background import BackgroundTasks
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers as RequestHeaders
@@ -25,8 +26,7 @@ from cachelayer.web.clients import id_of
 from cachelayer.web.decorating import F, Server, ViewDecorator, decorate
 from cachelayer.web.limiting import AnyRules, LimitOptions, limiting
 from cachelayer.web.options import ViewOptions
-from cachelayer.web.pages import add_headers
-from cachelayer.web.portraits import portrait
+from cachelayer.web.pages import add_headers, overrides_private
 from cachelayer.web.rules import canonical_query
 from cachelayer.web.scope import header_in, watched_scope
 from cachelayer.web.view import caching
@@ -37,8 +37,9 @@ __all__ = ["cached_view", "rate_limit"]
 
 _ADDED = {"_cachelayer_request": Request, "_cachelayer_response": Response}
 _PLAIN = {"_receive", "_send", "_stream_consumed", "_is_disconnected", "_form"}
+_PLAIN |= {"_wrapped_rcv_disconnected", "_wrapped_rcv_consumed", "_wrapped_rc_stream"}  # A middleware's.
 _DERIVED = {"_url", "_base_url", "_headers", "_query_params", "_cookies", "_state"}
-_FOR_THE_CACHE = (b"cache-control", b"vary", b"expires", b"etag", b"set-cookie")
+_FOR_THE_CACHE = (b"cache-control", b"vary", b"expires", b"etag", b"age")
 
 
 def cached_view(cache: Cache, ttl: Ttl, **options: Unpack[ViewOptions]) -> ViewDecorator:
@@ -76,6 +77,16 @@ def _wrap(view: Server, function: Callable[..., Any]) -> Callable[..., Any]:
 async def _call(view: Callable[[], Any], blocks: bool) -> Any:
     result = await run_in_threadpool(view) if blocks else view()
     return await result if inspect.isawaitable(result) else result
+
+
+@lru_cache(1000)
+def _is_for_the_cache(name: bytes) -> bool:
+    return name in _FOR_THE_CACHE or bool(overrides_private(name.decode("latin-1")))
+
+
+@lru_cache(1000)
+def _encoded(header: tuple[str, str]) -> tuple[bytes, bytes]:
+    return header[0].lower().encode("latin-1"), header[1].encode("latin-1")
 
 
 class _Headers(RequestHeaders):
@@ -116,6 +127,8 @@ class _InjectedHeaders(MutableHeaders):
 class _Visit(Visit):
     plumbing = HTTPConnection, Response, BackgroundTasks, *routes.PLUMBING
     usual_attributes = ("scope", "receive", "send", "_allowed_methods")
+    _other_attributes: tuple[dict[str, Any], ...] = ()
+    _is_tracking = False
 
     def __init__(self, request: Request, injected: Response | None, blocks: bool) -> None:
         self.request, self._injected, self._blocks = request, injected, blocks
@@ -124,13 +137,15 @@ class _Visit(Visit):
         self.query, self.path_params = scope["query_string"].decode("latin-1"), scope.get("path_params", {})
         self._attributes, self.session = vars(request), scope.get("session")
         self._from_dependencies = list(injected.raw_headers) if injected else []
-        settled = [header for header in self._from_dependencies if header[0] in _FOR_THE_CACHE[:-1]]
+        settled = [header for header in self._from_dependencies if _is_for_the_cache(header[0])]
         status = injected and injected.status_code
         self.place = scope.get("scheme"), scope.get("root_path"), self.path, status and int(status), *settled
         if injected:
             self.declared_query = routes.declared_query(scope)
         if "user" in scope and getattr(scope["user"], "is_authenticated", scope["user"] is not None):
-            self.identity = portrait(scope["user"]) or ()
+            self.identity = scope["user"]
+        self.app = app = scope.get("app")
+        self.app_settings = getattr(getattr(app, "state", None), "_state", self.app_settings)
 
     def header(self, name: str) -> str | None:
         return header_in(self.headers, name)
@@ -141,12 +156,28 @@ class _Visit(Visit):
     def route(self) -> str:
         return self._scope.get("root_path", "") + getattr(routes.route_in(self._scope), "path", "")  # type: ignore[no-any-return]
 
+    def app_parts(self) -> Iterable[object]:
+        return routes.app_parts(self._scope, self.rules) if isinstance(self.app, Starlette) else ()
+
+    def may_be_counter(self, setting: object) -> bool:
+        return type(setting) is int
+
+    def can_track(self, value: object) -> bool:
+        """Each middleware makes a `Request` of its own, and may leave that in a context variable."""
+        if self._is_tracking or HTTPConnection not in type(value).__mro__:
+            return False
+        if is_this_request := vars(value).get("scope") is self._scope:
+            self.other_requests += (value,)
+            self._other_attributes += (vars(value),)
+        return is_this_request
+
     def look_up(self, fact: str) -> object:
         scope, (kind, _, name) = self._scope, fact.partition(".")
-        if kind in ("state", "scope", "request"):
-            return {"state": scope.get("state", {}), "scope": scope}.get(kind, self._attributes).get(
-                name, ABSENT
-            )
+        if kind == "request":
+            found = [each.get(name, ABSENT) for each in (self._attributes, *self._other_attributes)]
+            return found if self._other_attributes else found[0]
+        if kind in ("state", "scope"):
+            return (scope if kind == "scope" else scope.get("state", {})).get(name, ABSENT)
         if fact.startswith("response:"):
             return RequestHeaders(raw=self._from_dependencies).getlist(fact[9:])
         if fact == QUERY:
@@ -170,15 +201,20 @@ class _Visit(Visit):
             "_headers": _Headers(scope, self.headers, watch),
             "_cookies": watch.cookies(request.cookies),
         }
+
+        def ask(name: str) -> bool:
+            return watch.note(f"request.{name}")
+
         endpoint = vars(self.instance) if isinstance(self.instance, HTTPEndpoint) else {}
         endpoint["scope"] = scope
         if self._injected:
             self._injected._headers = headers = _InjectedHeaders(raw=self._injected.raw_headers)
             headers.watch = watch
         try:
-            with disguised(
-                request, shown, _PLAIN, _DERIVED.__contains__, lambda name: watch.note(f"request.{name}")
-            ):
+            with ExitStack() as stack:
+                self._is_tracking = True
+                for each in (request, *self.other_requests):
+                    stack.enter_context(disguised(each, shown, _PLAIN, _DERIVED.__contains__, ask))
                 yield
         finally:
             endpoint["scope"] = self._scope
@@ -203,7 +239,7 @@ class _Visit(Visit):
         """Dependencies run for every request, so of their headers only the view's removals are kept."""
         raw, removed = list(response.raw_headers), []
         for header in self._from_dependencies if self._takes_injected else ():
-            if header in raw and header[0] not in _FOR_THE_CACHE:
+            if header in raw and not (_is_for_the_cache(header[0]) or header[0] == b"set-cookie"):
                 raw.remove(header)
             else:
                 removed.append(header[0])
@@ -215,9 +251,7 @@ class _Visit(Visit):
     def build(self, status: int, headers: Headers, body: bytes, extras: Any, own: Any) -> Any:
         response = Response.__new__(Response)
         response.status_code, response.body, response.background = status, body, own and own.background
-        response.raw_headers = raw = [
-            (name.lower().encode("latin-1"), v.encode("latin-1")) for name, v in headers
-        ]
+        response.raw_headers = raw = list(map(_encoded, headers))
         if extras and self._from_dependencies:
             raw[:0] = [header for header in self._from_dependencies if header[0] not in extras[0][1]]
         return response
@@ -226,10 +260,10 @@ class _Visit(Visit):
         if isinstance(result, Response):
             result = copy(result)  # A view may return one object to all.
             result.raw_headers = list(result.raw_headers)
-            add_headers(MutableHeaders(raw=result.raw_headers), headers)
+            add_headers(MutableHeaders(raw=result.raw_headers), headers, self.is_public)
             vars(result).pop("_headers", None)
         elif self._injected:
-            add_headers(self._injected.headers, headers)
+            add_headers(self._injected.headers, headers, self.is_public)
         return result
 
     def status_of(self, error: Exception) -> int | None:

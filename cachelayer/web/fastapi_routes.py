@@ -1,10 +1,11 @@
 """What FastAPI adds to Starlette: injected arguments, declared parameters and response models."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from inspect import Parameter, Signature
 from typing import Annotated, Any, get_origin
 
+from fastapi import FastAPI
 from fastapi.dependencies.models import Dependant
 from fastapi.dependencies.utils import get_typed_signature
 from fastapi.routing import get_request_handler
@@ -14,7 +15,8 @@ from starlette.responses import Response
 from starlette.websockets import WebSocket
 
 from cachelayer.errors import ConfigError
-from cachelayer.web.rules import Matcher
+from cachelayer.web.app_fingerprint import added_attributes
+from cachelayer.web.rules import Matcher, Rules
 
 PLUMBING = (SecurityScopes,)
 _SERIALIZING = ["include", "exclude", "by_alias", "exclude_unset", "exclude_defaults", "exclude_none"]
@@ -53,6 +55,27 @@ def route_in(scope: Any) -> Any:
     """With what the routers that include it have added."""
     route, included = scope.get("route"), scope.get("fastapi", {}).get("effective_route_context")
     return included if included is not None and included.original_route is route else route
+
+
+def app_parts(scope: Any, rules: Rules) -> Iterator[object]:
+    """What a factory may have set up. Values from dependencies and middleware count unless ignored."""
+    app = scope["app"]
+    yield [getattr(app, name, None) for name in ("title", "version", "debug", "extra")]
+    yield added_attributes(app, FastAPI())
+    yield app.router.lifespan_context, *getattr(app.router, "on_startup", ())
+    if rules.ignores_values:
+        yield [(each.cls, each.args, each.kwargs) for each in app.user_middleware]
+        if dependant := getattr(route_in(scope), "dependant", None):
+            ignored = [
+                each for each in dependant.dependencies if each.name in rules.ignored or rules.has_own_key
+            ]
+            yield [app.dependency_overrides.get(call, call) for call in _calls(ignored)]
+
+
+def _calls(dependants: Iterable[Dependant]) -> Iterator[Any]:
+    for dependant in dependants:
+        yield dependant.call
+        yield from _calls(dependant.dependencies)
 
 
 def declared_query(scope: Any) -> Matcher | None:

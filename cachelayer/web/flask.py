@@ -2,16 +2,18 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Unpack
 from urllib.parse import parse_qsl
 
-from flask import Response
+from flask import Flask, Response
 from flask.globals import app_ctx, request_ctx
 from flask.views import View as ClassBasedView
+from jinja2 import FileSystemLoader
 from werkzeug.datastructures import EnvironHeaders, ImmutableMultiDict
+from werkzeug.datastructures import Headers as ResponseHeaders
 from werkzeug.exceptions import HTTPException
 from werkzeug.local import LocalProxy
 from werkzeug.utils import cached_property
@@ -21,6 +23,7 @@ from cachelayer.cache import Cache
 from cachelayer.core.calls import Ttl
 from cachelayer.strategies.options import is_async
 from cachelayer.traffic import RateLimiter
+from cachelayer.web.app_fingerprint import added_attributes
 from cachelayer.web.clients import id_of
 from cachelayer.web.decorating import F, Server, ViewDecorator, decorate, passing_results_on
 from cachelayer.web.environ import EnvironVisit
@@ -95,8 +98,8 @@ class _Visit(EnvironVisit):
     def __init__(self, wrapper: object) -> None:
         self._wrapper = wrapper
         self._context = context = request_ctx._get_current_object()  # type: ignore[attr-defined]
-        self._app, self.request = context.app, (request := context.request)
-        self.environ = environ = request.environ
+        self.app, self.request = context.app, (request := context.request)
+        self.app_settings, self.environ = context.app.config, (environ := request.environ)
         self.headers, self.method, self.path_params = environ.items(), request.method, request.view_args or {}
         self.path, self.query = request.root_path + request.path, environ.get("QUERY_STRING", "")
         self._attributes, self.session = vars(request), context._session
@@ -107,9 +110,9 @@ class _Visit(EnvironVisit):
             self._changed["args"] = given
         changes = portrait(list(given.lists())) if self._changed else None
         self.place = request.scheme, self.server(), request.root_path, request.path, changes
-        self._has_logins = hasattr(self._app, "login_manager")
+        self._has_logins = hasattr(self.app, "login_manager")
         if self._has_logins and getattr(user := self._g.get(_LOGIN), "is_authenticated", False):
-            self.identity = portrait(user) or ()
+            self.identity = user
 
     async def user_id(self) -> object:
         logged_in = id_of(self.look_up(f"g.{_LOGIN}")) if self._has_logins else None
@@ -117,6 +120,18 @@ class _Visit(EnvironVisit):
 
     def route(self) -> str:
         return str(self.request.endpoint)
+
+    def app_parts(self) -> Iterable[object]:
+        app = self.app
+        yield app.import_name, app.template_folder, app.static_url_path, list(app.blueprints)
+        yield added_attributes(app, Flask(__name__)), app.extensions
+        yield app.jinja_env.globals, app.jinja_env.loader, _functions(app.template_context_processors)
+        if (
+            type(app.jinja_loader) is not FileSystemLoader
+        ):  # That one has the folder where the app is unpacked.
+            yield app.jinja_loader
+        if self.rules.ignores_values:  # What else these leave for the view counts by itself.
+            yield _functions(app.before_request_funcs)
 
     def load_early(self) -> None:
         """Flask-Login loads the user for any template, and reads the client's address as it does."""
@@ -184,16 +199,14 @@ class _Visit(EnvironVisit):
 
     async def call(self, view: Callable[[], Any]) -> Any:
         result = view()
-        return self._app.async_to_sync(_awaited)(result) if hasattr(result, "__await__") else result
+        return self.app.async_to_sync(_awaited)(result) if hasattr(result, "__await__") else result
 
     async def render(self, view: Callable[[], Any]) -> Any:
         result = await self.call(view)
-        outermost = self._app.view_functions.get(self.request.endpoint)
+        outermost = self.app.view_functions.get(self.request.endpoint)
         while inspect.isfunction(outermost) and outermost in passing_results_on:
             outermost = vars(outermost)["__wrapped__"]
-        return (
-            self._app.make_response(result) if outermost is self._wrapper else unfinished(self._app, result)
-        )
+        return self.app.make_response(result) if outermost is self._wrapper else unfinished(self.app, result)
 
     def take_apart(self, response: Response) -> Reply:
         headers = response.headers.to_wsgi_list()
@@ -210,15 +223,16 @@ class _Visit(EnvironVisit):
         if status_line is None:
             self._context._after_request_functions.append(partial(finish, headers, self.environ))
             return own.result if own else unpacked(body)
-        response = self._app.response_class([body], status_line)
-        response.headers._list[:] = headers  # They were checked when the view set them.
+        (checked := ResponseHeaders())._list[:] = headers  # That was done when the view set them.
+        response = self.app.response_class([body], status_line, checked)
+        response.headers._list[:] = headers  # Without a default content type.
         if own:
             response.call_on_close(own.close)
         return response
 
     def mark(self, result: Any, headers: Headers) -> Any:
         def finish_marking(response: Response) -> Response:
-            add_headers(response.headers, headers)
+            add_headers(response.headers, headers, self.is_public)
             # The cache has kept the validators from `send_file`.
             if (
                 response.direct_passthrough
@@ -235,6 +249,10 @@ class _Visit(EnvironVisit):
         if not isinstance(error, HTTPException):
             return None
         return error.code or (error.response.status_code if error.response else 500)
+
+
+def _functions(by_blueprint: Mapping[Any, list[Any]]) -> list[Any]:
+    return [function for functions in by_blueprint.values() for function in functions]
 
 
 async def _awaited(result: Any) -> Any:

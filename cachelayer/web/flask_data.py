@@ -14,10 +14,11 @@ from werkzeug import Response as AnyResponse
 from cachelayer.backend import Slot
 from cachelayer.core.codec import Codec
 from cachelayer.errors import UncacheableValue
+from cachelayer.web.pages import keep_private
 from cachelayer.web.visit import Headers
 
 _CODEC, _NO_SLOT = Codec("", None), Slot(b"", b"", (), 1)
-_OURS = ("age", "cache-control", "cache-status", "link")
+_OURS = ("cache-status", "link")
 
 
 class Unfinished(Response):
@@ -58,9 +59,12 @@ def unfinished(app: Flask, result: Any) -> Any:
 
 def finish(headers: Headers, environ: dict[str, Any], response: Response) -> Response:
     for name, value in headers:
-        if name.lower() == "cache-control" and name in response.headers:
+        if name.lower() == "cache-control":
+            response.headers.setdefault(name, value)
             if value.startswith("private"):
-                response.cache_control.private, response.cache_control.public = True, False
+                keep_private(response.headers, is_public=False)
+        elif name.lower() == "age":
+            response.headers[name] = value
         elif name.lower() in _OURS and value not in response.headers.getlist(name):
             response.headers.add(name, value)
     if response.status_code == 200 and response.is_sequence:

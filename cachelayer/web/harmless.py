@@ -42,3 +42,15 @@ IMPERSONAL_HEADERS = """
 
 CACHE_HEADERS = "if-none-match if-modified-since cache-control pragma"
 """Addressed to the cache. The view never sees them, so it always makes a whole page."""
+
+CONTEXT_PACKAGES = """
+    anyio asgiref cachelayer fastapi flask numpy pydantic sniffio sqlmodel starlette trio
+    asgi_correlation_id auditlog ddtrace django_guid elasticapm loguru opentelemetry sentry_sdk structlog
+"""
+"""The context variables that these define are for their own workings, or for logs and traces."""
+
+CONTEXT_NAMES = "cachelayer_* flask.* structlog_* datadog_* numpy.* current_allocator *warnings_context"
+"""Context variables that are made in C or at run time, or that are too common to look up."""
+
+REQUEST_IDS = "request_id x_request_id correlation_id x_correlation_id trace_id span_id traceparent"
+"""Context variables and their items, also in spellings such as `X-Request-ID` and `request_id_var`."""

@@ -60,6 +60,8 @@ def read_setup(cache: Cache, ttl: Ttl, given: Mapping[str, Any]) -> Setup:
         raise ConfigError("give a cachelayer Cache first, as in @cached_view(cache, ttl='10m')")
     reject_unknown(given, ViewOptions.__annotations__, "option")
     all_of = {**(Cache.cached.__kwdefaults__ or {}), **_DEFAULTS, **given, "ttl": ttl, "unknown": {}}
-    rules = Rules(all_of["query"], all_of["vary"], all_of["ignore"], all_of["public"])
+    rules = Rules(
+        all_of["query"], all_of["vary"], all_of["ignore"], all_of["public"], all_of["key"] is not None
+    )
     options = read_options(Cache.cached, all_of)
     return Setup(cache._engine, options, rules, to_bytes(all_of["max_body"], "max_body"))

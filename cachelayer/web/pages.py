@@ -27,6 +27,11 @@ _WITH_304 = {
 }
 
 is_for_one_request = re.compile(r"(x-)?rate-?limit.*|date|age|cache-status", re.IGNORECASE).fullmatch
+overrides_private = re.compile(
+    r".+-cache-control|surrogate-control|edge-control|x-accel-expires", re.IGNORECASE
+).fullmatch
+"""Headers that some proxy or CDN obeys in place of `Cache-Control`."""
+PRIVATE = "Cache-Control", "private"
 
 
 class Page(NamedTuple):
@@ -38,6 +43,9 @@ class Page(NamedTuple):
     extras: tuple[tuple[str, Any], ...]
     born: float
     ttl: float
+    initial_age: int
+    """The response's own `Age`."""
+    may_go_stale: bool
     facts: tuple[str, ...]
     """What its view read beyond the key."""
     facts_digest: bytes
@@ -57,13 +65,21 @@ def varies_on(headers: Headers) -> list[str]:
 
 
 def allowed_life(headers: Headers) -> float:
-    """How long the response itself says that a shared cache may keep it."""
-    control = directives(headers)
+    """How much longer the response itself says that a shared cache may keep it."""
+    control, age = directives(headers), own_age(headers)
     if (seconds := control.get("s-maxage", control.get("max-age"))) is not None:
-        return int(seconds[:12]) if seconds.isdecimal() else 0
+        return int(seconds[:12]) - age if seconds.isdecimal() else 0
     if expires := values(headers, "expires"):
-        return (_moment(expires[0]) or 0) - time.time()
+        now = time.time()
+        made = _moment("".join(values(headers, "date"))) or now
+        return (_moment(expires[0]) or 0) - max(now, made + age)
     return inf
+
+
+def own_age(headers: Headers) -> int:
+    """How long caches further in have kept the response."""
+    seconds = ",".join(values(headers, "age")).partition(",")[0].strip()
+    return int(seconds[:12]) if seconds.isdecimal() else 0
 
 
 def why_not_kept(reply: Reply, max_body: int, may_go_stale: bool) -> str | None:
@@ -119,7 +135,11 @@ def made_private(headers: Headers) -> tuple[tuple[str, str], ...]:
         for found in _DIRECTIVE.finditer(",".join(values(headers, "cache-control")))
         if found[1].lower() not in ("public", "private", "s-maxage")
     ]
-    others = [header for header in headers if header[0].lower() != "cache-control"]
+    others = [
+        header
+        for header in headers
+        if not (header[0].lower() == "cache-control" or overrides_private(header[0]))
+    ]
     return (*others, ("Cache-Control", ", ".join(["private", *rest])))
 
 
@@ -137,12 +157,23 @@ def for_304(headers: Headers) -> Headers:
     return [header for header in headers if header[0].lower() in _WITH_304 or is_for_one_request(header[0])]
 
 
-def add_headers(own: Any, added: Headers) -> None:
-    """Give a response's headers those that they lack, and a tighter limit."""
+def keep_private(own: Any, is_public: bool) -> None:
+    """`made_private`, for a response's own headers. `is_public` is the view's option."""
+    headers = list(own.items())
+    if not (is_public and "public" in directives(headers)):
+        for name in {name.lower() for name, _ in headers if overrides_private(name)}:
+            del own[name]
+        own["Cache-Control"] = made_private(headers)[-1][1]
+
+
+def add_headers(own: Any, added: Headers, is_public: bool = False) -> None:
+    """Give a response's headers those that they lack, and a tighter limit. `PRIVATE` wins over their own."""
     is_tighter = _is_tighter(values(added, _LEFT), own.get(_LEFT))
     for name, value in added:
         if is_tighter if name.lower().startswith(_LIMIT) else name not in own:
             own[name] = value
+    if PRIVATE in added:
+        keep_private(own, is_public)
 
 
 def _is_tighter(new: list[str], old: str | None) -> bool:

@@ -1,10 +1,11 @@
 """One run of a view, as a loader: it gives a page if others may have it, and None if not."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from cachelayer.backend import run
+from cachelayer.core.loads import untracked
 from cachelayer.core.runtime import Runtime
 from cachelayer.web import pages
 from cachelayer.web.options import Setup
@@ -20,8 +21,17 @@ class ServerError(Exception):
 
 
 class Render:
-    def __init__(self, setup: Setup, visit: Visit, view: Callable[[], Any], query: str) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        visit: Visit,
+        view: Callable[[], Any],
+        query: str,
+        incomparable: Mapping[str, object],
+    ) -> None:
         self._setup, self._visit, self._view, self._query = setup, visit, view, query
+        self.incomparable = dict(incomparable)
+        """What the response may depend on, and no key can hold."""
         self.has_run = self.has_failed = False
         self.response: Any = None
         self.raised: Exception | None = None
@@ -37,10 +47,9 @@ class Render:
     async def _run(self) -> Page | None:
         visit, self.has_run, self.has_failed = self._visit, True, True
         self.response = self.raised = None
-        watch = Watch(
-            self._setup.rules, self._query, lambda fact: visit.is_slow(fact) or visit.portrait_of(fact)
-        )
-        await visit.prepare()
+        watch = Watch(self._setup.rules, self._query, self._note_read)
+        with untracked():  # Or every page would depend on the cached session of its first visitor.
+            await visit.prepare()
         if visit.instance is not None:
             for fact in (SELF, *(f"self.{name}" for name in visit.own_attributes())):
                 watch.note(fact)
@@ -50,7 +59,8 @@ class Render:
         except Exception as error:
             if (status := visit.status_of(error)) is None:
                 # Its waiters get it too, if they would have got the page.
-                vars(error)[_FACTS] = None if watch.sign else await self._facts(watch)
+                facts = None if watch.sign else await self._facts(watch)
+                vars(error)[_FACTS] = None if self.incomparable else facts
                 raise
             self.raised = error
             self._refuse(f"status-{status}", status)
@@ -62,9 +72,17 @@ class Render:
             self._refuse(reason or "when", reply.status)
             return None
         self.has_failed = False
-        return await self._page(
-            reply, watch, min(policy.seconds(self.response), pages.allowed_life(reply.headers))
-        )
+        ttl = min(policy.seconds(self.response), pages.allowed_life(reply.headers))
+        page = await self._page(reply, watch, ttl)
+        if self.incomparable:
+            self._refuse("not-comparable", reply.status)
+            return None
+        return page
+
+    def _note_read(self, fact: str) -> None:
+        if not self._visit.is_slow(fact):
+            with untracked():
+                self._visit.portrait_of(fact)
 
     def _refuse(self, reason: str, status: int) -> None:
         self.reason, self.has_failed = reason, status >= 500
@@ -90,12 +108,17 @@ class Render:
             reply.extras,
             time.time(),
             max(ttl, 0.001),
+            pages.own_age(reply.headers),
+            "s-maxage" not in pages.directives(headers),
             *facts,
         )
 
     async def _facts(self, watch: Watch) -> tuple[tuple[str, ...], bytes]:
-        facts = tuple(sorted(watch.read))
-        return facts, await self._visit.digest_of(facts)
+        visit, facts = self._visit, tuple(sorted(watch.read))
+        with untracked():
+            digest = await visit.digest_of(facts)
+            self.incomparable |= {fact: visit.value_of(fact) for fact in facts if not visit.portrait_of(fact)}
+        return facts, digest
 
 
 async def is_shared(error: Exception, visit: Visit) -> bool:

@@ -17,7 +17,7 @@ KEYED, CREDENTIAL, VALIDATOR, BODY, _COOKIES = 1, 2, 4, 8, 16
 _MAX_REMEMBERED = 1000
 _LONGEST_REMEMBERED = 500
 _SERVERS_IDENTITY = {"REMOTE_USER", "SSL_CLIENT_S_DN", "SSL_CLIENT_CERT"}
-_HOLDERS = ("g.", "state.", "request.", "self.", "environ.", "scope.")
+HOLDERS = ("g.", "state.", "request.", "self.", "environ.", "scope.", "app.")
 _name_of = itemgetter(0)
 
 
@@ -67,19 +67,24 @@ class _Roles(dict[Any, int]):
 
 
 class Rules:
-    def __init__(self, query: object, vary: object, ignore: object, public: object) -> None:
+    def __init__(
+        self, query: object, vary: object, ignore: object, public: object, has_own_key: bool = False
+    ) -> None:
         if not isinstance(public, bool):
             raise ConfigError("public must be True or False")
-        self.public = public
+        self.public, self.has_own_key = public, has_own_key
         varied = _by_kind(vary, "vary", "header", ("header", "cookie", "query"))
-        ignored = _by_kind(ignore, "ignore", "", ("header", "cookie", "query"))
+        ignored = _by_kind(ignore, "ignore", "", ("header", "cookie", "query", "context"))
         self.ignored = frozenset(ignored[""])
         """Parameters of the view, and what middleware left for it, such as "g.db"."""
         self._varies_header, self._varies_cookie = matcher(varied["header"]), matcher(varied["cookie"])
         self._ignores_header, self.hides_cookie = matcher(ignored["header"]), matcher(ignored["cookie"])
-        if strays := [name for name in self.ignored if "." in name and not name.startswith(_HOLDERS)]:
+        self.ignores_context = matcher(ignored["context"])
+        self.ignores_values = bool(self.ignored or ignored["context"] or has_own_key)
+        """The view gets something that isn't in the key."""
+        if strays := [name for name in self.ignored if "." in name and not name.startswith(HOLDERS)]:
             raise ConfigError(
-                f"ignore can't read {strays[0]!r}: it must start with one of {', '.join(_HOLDERS)}"
+                f"ignore can't read {strays[0]!r}: it must start with one of {', '.join(HOLDERS)}"
             )
         named = None if query is None else read_names(query, "query")
         if joined := [name for name in named or () if re.search("[,&=]", name)]:
@@ -112,13 +117,14 @@ class Rules:
             return VALIDATOR if name.startswith("if-") else 0
         if _is_address(name):
             return KEYED
-        is_harmless = _is_harmless_header(name) or self._ignores_header(name)
-        is_keyed = self._varies_header(name) or not (is_harmless or self.public)
+        # What is ignored may still be a credential, on which a guard or middleware has acted.
+        is_harmless = _is_harmless_header(name)
+        is_keyed = self._varies_header(name) or not (is_harmless or self.public or self._ignores_header(name))
         return (KEYED if is_keyed else 0) | (0 if is_harmless or _is_impersonal(name) else CREDENTIAL)
 
     def _cookie_role(self, name: str) -> int:
-        if _is_harmless_cookie(name) or self.hides_cookie(name):
-            return KEYED if self._varies_cookie(name) else 0
+        if (is_harmless := _is_harmless_cookie(name)) or self.hides_cookie(name):
+            return (KEYED if self._varies_cookie(name) else 0) | (0 if is_harmless else CREDENTIAL)
         is_keyed = not self.public or self._varies_cookie(name) or self._varies_header("cookie")
         return CREDENTIAL | KEYED if is_keyed else CREDENTIAL
 

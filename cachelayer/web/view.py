@@ -16,11 +16,13 @@ from cachelayer.backend import EVERYTHING, run
 from cachelayer.cache import Cache
 from cachelayer.core.aging import AgingCall
 from cachelayer.core.calls import Call, Source, Ttl
+from cachelayer.core.flights import Outcome
 from cachelayer.core.invalidation import invalidate
 from cachelayer.core.keys import digest, freeze
 from cachelayer.core.loading import load_apart
 from cachelayer.core.names import call_name, function_name
 from cachelayer.core.reading import deliver, read
+from cachelayer.core.release import release_of
 from cachelayer.core.runtime import Runtime
 from cachelayer.core.stats import sum_up
 from cachelayer.errors import LoadTimeout, Overloaded
@@ -29,9 +31,11 @@ from cachelayer.strategies.shielding import Shield
 from cachelayer.traffic.limiter import retry_after_header
 from cachelayer.web import pages
 from cachelayer.web.advice import Advice
+from cachelayer.web.apps import Apps
 from cachelayer.web.arguments import Arguments
 from cachelayer.web.decorating import Recipe
 from cachelayer.web.options import Setup, read_setup
+from cachelayer.web.page_keys import PageKey, PageKeys, incomparable
 from cachelayer.web.pages import Page
 from cachelayer.web.render import Render, ServerError, is_shared
 from cachelayer.web.rules import BODY, CREDENTIAL, VALIDATOR, canonical_query
@@ -49,10 +53,19 @@ def caching(cache: Cache, ttl: Ttl, options: Mapping[str, Any]) -> Recipe:
     return Recipe(partial(View, read_setup(cache, ttl, options)), handlers, must_follow_guards=True)
 
 
+class _PageShield(Shield):
+    async def _kept(self, runtime: Runtime, call: AgingCall, window: float) -> Outcome | None:
+        """`s-maxage` forbids a shared cache to serve the page stale (RFC 9111, section 5.2.2.10)."""
+        kept = await super()._kept(runtime, call, window)
+        if kept and kept.age and kept.age.expires_in <= 0 and not kept.value.may_go_stale:
+            return None
+        return kept
+
+
 class View:
     def __init__(self, setup: Setup, view: Callable[..., Any], name: str, is_bound: bool) -> None:
         options, self._setup, self.engine, self.rules = setup.options, setup, setup.engine, setup.rules
-        # The URL is in the key, so unlike functions, two views of one name can't get each other's results.
+        # The URL and the app are in the key, so unlike functions, two views may share a name.
         identity = identify(view, name if options.name is None else options.name)
         self._arguments = Arguments(setup, view, identity.name, is_bound)
         self._advice = Advice(identity.name)
@@ -62,11 +75,14 @@ class View:
         )
         ages = bool(policy.refresh_ahead or policy.grace)
         self._call_type = AgingCall if ages else Call
-        self._shield = Shield(self.engine, policy, options.cover) if ages or options.fallback else None
+        self._shield = _PageShield(self.engine, policy, options.cover) if ages or options.fallback else None
         functions = map(fingerprint_of, (options.key, options.tags, options.policy.when))
         meaning = options.version, setup.rules.meaning, ages, *functions
         self._name = function_name(identity.name)
-        self._variant = digest((*identity.fingerprint, freeze(meaning), "view"), 6)
+        release = release_of(self.engine.settings, view)
+        self._variant = digest((*identity.fingerprint, freeze(meaning), release, "view"), 6)
+        apps = Apps(view, identity.name, (id(self.engine), identity.name, self._variant))
+        self._keys = PageKeys(setup, self._arguments, apps)
         source = Source(identity.name, copy=False, compresses=True, local_share=_LOCAL_SHARE)
         self._source, _ = self.engine.register(source, self._variant, identity)
         self._passes: dict[bytes, float] = {}
@@ -88,38 +104,36 @@ class View:
     ) -> Any:
         rules = visit.rules = self.rules
         headers, roles = rules.sift(visit.headers)
+        visit.is_public = rules.public
+        if visit.identity is not None:
+            roles |= CREDENTIAL
         if visit.method not in ("GET", "HEAD") or roles & BODY:
             result = await visit.call(partial(view, *args, **kwargs))
-            return self._bypass(visit, result, "body" if visit.method in ("GET", "HEAD") else "method", 0)
+            is_read = visit.method in ("GET", "HEAD")
+            return self._bypass(visit, result, "body" if is_read else "method", roles if is_read else 0)
         query = visit.query and canonical_query(visit.query, rules.query_matcher(visit.declared_query))
-        if (identity := visit.identity) is not None:
-            roles |= CREDENTIAL
         given = self._arguments.named(args, kwargs)
-        base = (
-            visit.place,
-            query,
-            headers,
-            None if rules.public else identity,
-            self._arguments.key(visit, given),
-        )
+        base, context = await self._keys.make(visit, query, headers, given)
         key: Hashable = base
         facts: tuple[str, ...] = ()
         while True:
             if entry := self.engine.local.hit(self._source, key):
                 page, status = entry.value, _HIT
             else:
-                began, render = time.time(), Render(self._setup, visit, partial(view, *args, **kwargs), query)
+                began, fields = time.time(), PageKey(*base)
+                run_view = partial(view, *args, **kwargs)
+                render = Render(self._setup, visit, run_view, query, incomparable(fields, context))
                 try:
                     page = await self._obtain(runtime, visit, key, given, render)
                 except (Overloaded, LoadTimeout) as refusal:
                     return self._refuse(visit, refusal)
                 if page is _FALLBACK:
-                    return await self._fall_back(visit, given)
+                    return await self._fall_back(visit, given, roles)
                 if page is None:
                     return self._answer_alone(visit, render, roles)
                 if render.has_run and not render.has_failed:
-                    others = {name: visit.portrait_of(name) for name in facts}
-                    self._advice.note_render((visit.place, query), headers, others)
+                    parts = self._keys.by_name(visit, fields, context, given, facts)
+                    self._advice.note_render((id(visit.app), visit.place, query), headers, *parts)
                     return self._answer(visit, page, _MISS, roles, render)
                 status = _COLLAPSED if page.born > began else _HIT
             if (
@@ -179,7 +193,7 @@ class View:
         age = max(0, time.time() - page.born)
         headers: Any = [
             *(page.private_headers if roles & CREDENTIAL else page.headers),
-            ("Age", str(int(age))),
+            ("Age", str(int(age) + page.initial_age)),
             ("Cache-Status", _STALE if age > page.ttl and not own else status),
         ]
         response = own and own.response
@@ -192,6 +206,8 @@ class View:
         return visit.build(page.status, headers, page.body, page.extras, response)
 
     def _answer_alone(self, visit: Visit, render: Render, roles: int) -> Any:
+        if render.incomparable:
+            self._advice.note_incomparable(render.incomparable)
         if render.raised:
             self._source.bypassed[render.reason] += 1
             raise render.raised
@@ -202,15 +218,15 @@ class View:
             self._advice.note_first(reason)
         self._source.bypassed[reason] += 1
         why = "fwd=method" if reason == "method" else f"fwd=bypass; detail={reason}"
-        private = [("Cache-Control", "private")] if roles & CREDENTIAL else []
+        private = [pages.PRIVATE] if roles & CREDENTIAL else []
         return visit.mark(result, [("Cache-Status", f"cachelayer; {why}"), *private])
 
-    async def _fall_back(self, visit: Visit, given: Mapping[str, Any]) -> Any:
+    async def _fall_back(self, visit: Visit, given: Mapping[str, Any], roles: int) -> Any:
         result = await visit.call(partial(self._arguments.fallback, visit, given))
         self._source.bypassed["fallback"] += 1
-        return visit.mark(
-            result, [("Cache-Status", "cachelayer; detail=fallback"), ("Cache-Control", "no-store")]
-        )
+        private = [pages.PRIVATE] if roles & CREDENTIAL else []
+        status = "Cache-Status", "cachelayer; detail=fallback"
+        return visit.mark(result, [status, ("Cache-Control", "no-store"), *private])
 
     def _refuse(self, visit: Visit, refusal: Exception) -> Any:
         self._source.bypassed["overloaded"] += 1

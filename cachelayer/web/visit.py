@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from cachelayer.core.keys import digest
 from cachelayer.web.portraits import portrait
 from cachelayer.web.rules import Matcher, Rules, header_name
-from cachelayer.web.watching import ABSENT, ADDRESS, HEADERS, SELF, SESSION, Watch
+from cachelayer.web.watching import ABSENT, HEADERS, SELF, SESSION, Watch
 
 HANDLERS = ("get", "head", "post", "put", "patch", "delete", "options")
 
@@ -41,8 +41,17 @@ class Visit(ABC):
     path_params: Mapping[str, Any]
     plumbing: tuple[type, ...] = ()
     """Arguments of these types are no part of a key."""
-    identity: Hashable = None
+    identity: object = None
     """The user, if one has been resolved."""
+    app: Any = None
+    """None where a process has only one."""
+    app_settings: Mapping[str, object] = {}
+    """The app's own, which it may replace while it runs."""
+    settled_context: Collection[str] = ()
+    """The modules whose context variables `place` accounts for."""
+    has_language = False
+    """Whether `place` has Django's language and time zone."""
+    is_public = False
     rules: Rules
     """Set by the view that it has come to."""
     declared_query: Matcher | None = None
@@ -97,6 +106,17 @@ class Visit(ABC):
     def route(self) -> str:
         """The same for all URLs of a route, and in every process."""
 
+    @abstractmethod
+    def app_parts(self) -> Iterable[object]:
+        """What else, beyond its settings, makes the app differ from another of the same factory."""
+
+    def may_be_counter(self, setting: object) -> bool:
+        return False
+
+    def can_track(self, value: object) -> bool:
+        """Whether it is another object for this request, whose reads `watching` will note from now on."""
+        return False
+
     def is_slow(self, fact: str) -> bool:
         """Whether working it out may take a query."""
         return False
@@ -113,19 +133,24 @@ class Visit(ABC):
     def _portraits(self) -> dict[str, Hashable]:
         return vars(self).setdefault("_known", {})  # type: ignore[no-any-return]
 
-    def portrait_of(self, fact: str) -> Hashable:
-        """As it was when first asked for, since the view may change it.
+    def fingerprint(self, value: object, by_own_key: bool = False) -> Hashable:
+        """None if the value can't be compared."""
+        watched = self.request, self.instance, self.app, *self.other_requests
+        return portrait(value, watched, self.can_track, by_own_key)
 
-        An object that can't be compared may have been made from anything in the request.
-        """
+    async def fingerprints(self, values: Sequence[object]) -> list[Hashable]:
+        found = list(map(self.fingerprint, values))
+        if None in found:  # A lazy object may need a query.
+            found = await self.querying(lambda: list(map(self.fingerprint, values)))
+        return found
+
+    def portrait_of(self, fact: str) -> Hashable:
+        """As it was when first asked for, since the view may change it. None if it can't be compared."""
         if fact not in self._portraits:
-            watched = self.request, self.instance, *self.other_requests
-            self._portraits[fact] = portrait(self._value_of(fact), watched) or portrait(
-                [self.look_up(ADDRESS), self.query, [pair for pair in self.headers if header_name(pair[0])]]
-            )
+            self._portraits[fact] = self.fingerprint(self.value_of(fact))
         return self._portraits[fact]
 
-    def _value_of(self, fact: str) -> object:
+    def value_of(self, fact: str) -> object:
         if fact == HEADERS:
             return sorted(filter(None, (header_name(name) for name, _ in self.headers)))
         if fact == SELF:

@@ -12,7 +12,7 @@ from tests.support.servers import Listener
 
 EXAMPLE = Path(__file__).parents[2] / "docs/example"
 _NGINX = """
-daemon off; pid nginx.pid; error_log stderr; events {{}}
+{main} daemon off; pid nginx.pid; error_log stderr; events {{}}
 http {{
     log_format cache '$request_uri $status $sent_http_cache_status'; access_log access.log cache;
     client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
@@ -34,9 +34,9 @@ def uvicorn(factory):
     return Listener(sys.executable, "-m", "uvicorn", "--port", "{port}", *options, factory)
 
 
-def nginx(directory, server, http=""):
+def nginx(directory, server, http="", main=""):
     proxy = Listener("nginx", "-p", directory, "-c", "nginx.conf", "-e", "stderr", start=False)
-    (directory / "nginx.conf").write_text(_NGINX.format(port=proxy.port, server=server, http=http))
+    (directory / "nginx.conf").write_text(_NGINX.format(port=proxy.port, server=server, http=http, main=main))
     proxy.start()
     return proxy
 

@@ -2,6 +2,7 @@ import asyncio
 import inspect
 import shutil
 import threading
+from contextvars import Context
 
 import httpx
 import pytest
@@ -32,19 +33,23 @@ class Browser:
 
     def __init__(self, app, is_asgi):
         self._app, self._loop = app, asyncio.new_event_loop() if is_asgi else None
+        self._contexts = (
+            threading.local()
+        )  # As a server's threads have, so that no test leaves variables set.
         if self._loop:
             self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
             self._thread.start()
 
     def _wait(self, work):
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result(PATIENCE)
+        return Context().run(asyncio.run_coroutine_threadsafe, work, self._loop).result(PATIENCE)
 
     def __call__(self, path="/page/1", headers=None, method="GET", address="192.0.2.1", **more):
         url = path if "://" in path else f"http://example.org{path}"
         request = httpx.Request(method, url, headers=headers, **more)
         if self._loop:
             return self._wait(self._send_async(request, address))
-        response = httpx.WSGITransport(self._app, remote_addr=address).handle_request(request)
+        transport = httpx.WSGITransport(self._app, remote_addr=address)
+        response = self._contexts.__dict__.setdefault("own", Context()).run(transport.handle_request, request)
         response.read()
         return response
 
@@ -104,7 +109,8 @@ class Site:
 
 @pytest.fixture(params=FRAMEWORKS)
 def site(request, cache, browse):
-    return Site(FRAMEWORKS[request.param](), cache, browse)
+    yield Site(FRAMEWORKS[request.param](), cache, browse)
+    django_project.hooks.clear()
 
 
 @pytest.fixture

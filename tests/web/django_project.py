@@ -3,12 +3,14 @@
 import django
 from django.conf import settings
 
-urlpatterns = []
+urlpatterns, hooks = [], []
 
 
 def note_who(get_response):
     def middleware(request):
         request.who = request.META.get("HTTP_X_REAL_IP")
+        for hook in hooks:
+            request.who = hook(request)
         return get_response(request)
 
     return middleware

@@ -1,9 +1,10 @@
 """One way to write a view for every framework. Its body gets a `Seen`, and returns text or an `Answer`."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
+
+from asgiref.sync import sync_to_async
 
 from tests.web import django_project
 
@@ -26,7 +27,12 @@ def answer_of(result):
     return result if isinstance(result, Answer) else Answer(str(result))
 
 
-def as_async(function, in_thread=asyncio.to_thread):
+def in_thread(function, *args, **kwargs):
+    """Unlike `asyncio.to_thread`, it takes asgiref's `Local`s along."""
+    return sync_to_async(function, thread_sensitive=False)(*args, **kwargs)
+
+
+def as_async(function):
     async def view(*args, **kwargs):
         return await in_thread(function, *args, **kwargs)
 
@@ -34,7 +40,7 @@ def as_async(function, in_thread=asyncio.to_thread):
 
 
 class Flask:
-    is_asgi = False
+    is_asgi, has_asgiref_locals = False, True
 
     def __init__(self, is_async=False):
         import flask
@@ -45,6 +51,12 @@ class Flask:
         self.app, self.cached_view, self._is_async = flask.Flask(__name__), cached_view, is_async
         self.app.secret_key = "a secret for the tests"
         self.app.before_request(lambda: setattr(flask.g, "who", flask.request.headers.get("X-Real-IP")))
+
+    def before(self, hook):
+        """As middleware. The hook gets the request, and what it returns becomes `who`."""
+        from flask import g, request
+
+        self.app.before_request(lambda: setattr(g, "who", hook(request._get_current_object())))
 
     def add(self, name, body, decorate):
         from flask import Response, abort, g, request, session
@@ -99,7 +111,18 @@ class Starlette:
         self.app, self.cached_view = FastAPI() if is_fastapi else Starlette(), cached_view
         self.app.add_middleware(SessionMiddleware, secret_key="a secret for the tests")
         self.app.add_middleware(note_who)
+        self.has_asgiref_locals = is_async  # They don't reach Starlette's threads.
         self._is_async, self._add = is_async, self.app.add_api_route if is_fastapi else self.app.add_route
+
+    def before(self, hook):
+        from starlette.middleware import Middleware
+        from starlette.middleware.base import BaseHTTPMiddleware
+
+        async def middleware(request, call_next):
+            request.state.who = hook(request)
+            return await call_next(request)
+
+        self.app.user_middleware.append(Middleware(BaseHTTPMiddleware, dispatch=middleware))
 
     def add(self, name, body, decorate):
         from starlette.background import BackgroundTask
@@ -134,7 +157,7 @@ class Starlette:
             return response
 
         async def awaited(request: Request):
-            return await asyncio.to_thread(blocking, request)
+            return await in_thread(blocking, request)
 
         view = decorate(awaited if self._is_async else blocking)
         self._add(f"/{name}/{{number:int}}", view, methods=["GET", "HEAD", "POST"])
@@ -142,6 +165,8 @@ class Starlette:
 
 
 class Django:
+    has_asgiref_locals = True
+
     def __init__(self, is_async=False, is_rest=False):
         from django.core.handlers.asgi import ASGIHandler
         from django.core.handlers.wsgi import WSGIHandler
@@ -150,8 +175,12 @@ class Django:
 
         self.rate_limit = rate_limit
         django_project.urlpatterns.clear()
+        django_project.hooks.clear()
         self.app, self.cached_view = ASGIHandler() if is_async else WSGIHandler(), cached_view
         self.is_asgi, self._is_rest = is_async, is_rest
+
+    def before(self, hook):
+        django_project.hooks.append(hook)
 
     def route(self, pattern, view):
         from django.urls import clear_url_caches, path

@@ -132,7 +132,7 @@ def test_state_from_before_the_view(app, get, cache):
         "nonce": lambda: request.nonce,
     }
     for name, body in bodies.items():
-        app.get(f"/{name}", endpoint=name)(cached_view(cache, 60, name=name)(body))
+        app.get(f"/{name}", endpoint=name)(cached_view(cache, 60, name=name, ignore=["g.db"])(body))
     for name, expected in (("db", "xx"), ("geo", "12"), ("nonce", "12")):
         pages = [get(f"/{name}?utm_source=a", {"X-Request-ID": n}, address=n) for n in "12"]
         assert [page.text for page in pages] == list(expected)

@@ -3,11 +3,13 @@
 import logging
 import sqlite3
 import threading
+import weakref
 from types import SimpleNamespace
 
+import jinja2
 import pytest
-from sqlalchemy import create_engine, text
-from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, sessionmaker
+from sqlalchemy import ForeignKey, create_engine, text
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, relationship, sessionmaker
 from starlette.requests import Request
 from starlette.templating import Jinja2Templates
 
@@ -23,8 +25,30 @@ class User(Base):
     role: Mapped[str]
 
 
+class Member(Base):
+    __tablename__ = "member"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    _level: Mapped[int]
+    teams: Mapped[list["Team"]] = relationship(back_populates="member")
+
+
+class Team(Base):
+    __tablename__ = "team"
+    name: Mapped[str] = mapped_column(primary_key=True)
+    member_id: Mapped[int] = mapped_column(ForeignKey("member.id"))
+    member: Mapped[Member] = relationship(back_populates="teams")
+
+
 class Account(SimpleNamespace):
     def close(self): ...
+
+
+class Tenant:
+    def __init__(self, name):
+        self.name, self.db = name, create_engine("sqlite://")
+
+    def __cache_key__(self):
+        return self.name
 
 
 def groups(name):
@@ -55,7 +79,10 @@ MAKERS = {
         Jinja2Templates("."),
         sessionmaker(),
     ],
-    "with a connection": lambda name: SimpleNamespace(name=name, db=create_engine("sqlite://")),
+    "templates": lambda name: Jinja2Templates(name),
+    "a template": lambda name: jinja2.Template(name),
+    "large": lambda name: [*range(10_000), name],
+    "own key as a last resort": lambda name: Tenant(name),
     "queryset": groups,
     "row": with_currency,
     "cycle": cycle,
@@ -70,7 +97,7 @@ def test_alike_and_unlike(make):
 def test_a_request_counts_only_if_it_is_watched(cleanup):
     cleanup.callback((db := sqlite3.connect(":memory:")).close)
     holder = SimpleNamespace(request=Request({"type": "http", "socket": db, "later": iter(x for x in "")}))
-    assert (portrait(holder), portrait(list(range(10_000)))) == (None, None)
+    assert portrait(holder) is None
     assert portrait(holder, [holder.request]) is not None
 
 
@@ -84,3 +111,60 @@ def test_a_row_that_a_commit_has_expired_is_read_again(cleanup):
         session.execute(text("UPDATE user SET role = 'guest'"))
         session.commit()
         assert None is not before != portrait(user)
+
+
+def test_a_loaded_relationship_and_a_private_column_count():
+    def member(team, level):
+        return Member(id=1, _level=level, teams=[Team(name=team)])
+
+    assert portrait(member("a", 1)) == portrait(member("a", 1))
+    assert len({portrait(member(*each)) for each in [("a", 1), ("b", 1), ("a", 2)]} - {None}) == 3
+
+
+def test_equal_parts_count_the_same_whether_or_not_they_are_one_object():
+    part = ["x"]
+    assert portrait([part, part]) == portrait([["x"], ["x"]])
+    assert len({portrait(each) for each in (1, True, 1.0, "1", [1], [True], (1,), {1}, 0.0, -0.0)}) == 10
+
+
+class Cell:
+    reads = 0
+
+    def __reduce__(self):
+        Cell.reads += 1
+        return Cell, ()
+
+
+BULK = {
+    "list": lambda: [Cell() for _ in range(1000)],
+    "nested": lambda: {a: [{"cell": Cell()} for _ in range(40)] for a in range(40)},
+}
+
+
+@pytest.mark.parametrize("make", BULK.values(), ids=BULK)
+def test_bulk_is_read_once_but_the_rest_of_its_holder_every_time(make):
+    holder = SimpleNamespace(inner={"bulk": make(), "user": SimpleNamespace(name="ann")})
+    first, Cell.reads = portrait(holder), 0
+    assert (portrait(holder), Cell.reads) == (first, 0)
+    holder.inner["user"].name = "bo"
+    assert portrait(holder) != first
+    holder.inner = {"bulk": make(), "user": SimpleNamespace(name="ann")}
+    assert portrait(holder) == first
+
+
+def test_a_holder_of_any_size_is_read_every_time():
+    for size in range(90, 120):
+        holder = SimpleNamespace(user="ann", **{f"n{n}": list(range(48)) for n in range(size)})
+        before, holder.user = portrait([holder]), "bo"
+        assert portrait([holder]) != before
+
+
+def test_large_objects_are_neither_confused_nor_kept_alive():
+    marker = Account()
+    alive = weakref.ref(marker)
+    portrait([marker, *range(6000)])
+    del marker
+    assert len({portrait([number] * 6000) for number in range(50)}) == 50
+    assert alive() is None
+    grown = list(range(6000))
+    assert portrait(grown) != (grown.append(0) or portrait(grown))

@@ -100,7 +100,7 @@ class RestVisit(DjangoVisit):
         media_type = re.sub(r";\s*q=[\d.]*", "", request.accepted_media_type)
         self.place = self.place, portrait((media_type, request.accepted_renderer.format, request.version))
         if request.auth is not None:
-            self.identity = self.identity, portrait(request.auth)
+            self.identity = self.identity, request.auth
 
     def look_up(self, fact: str) -> object:
         name = fact.removeprefix("request.")

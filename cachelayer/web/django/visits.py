@@ -1,20 +1,26 @@
 """A request to Django."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import tzinfo
 from functools import partial
 from typing import Any
 
 from asgiref.sync import sync_to_async
+from django.conf import settings
 from django.core.exceptions import BadRequest, PermissionDenied, SuspiciousOperation
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase, QueryDict
 from django.http.request import HttpHeaders
+from django.urls import base as urls
 from django.utils import timezone, translation
 from django.utils.functional import LazyObject, SimpleLazyObject, cached_property, empty
 
 from cachelayer.errors import ConfigError
 from cachelayer.web.clients import id_of
+from cachelayer.web.context import attributes_in
+from cachelayer.web.context_origins import variable_of
 from cachelayer.web.environ import EnvironVisit
 from cachelayer.web.pages import add_headers
 from cachelayer.web.portraits import portrait
@@ -37,6 +43,7 @@ _PLAIN |= {
 _USER, _MESSAGES = "request.user", "request._messages"
 _SENDS_CSRF_COOKIE = "CSRF_COOKIE_NEEDS_UPDATE"
 _STATUSES = ((Http404, 404), (PermissionDenied, 403), (BadRequest, 400), (SuspiciousOperation, 400))
+_LOCALS = [variable_of(local) for local in (timezone._active, urls._prefixes, urls._urlconfs)]  # type: ignore[attr-defined]
 
 
 class _Headers(HttpHeaders):
@@ -54,6 +61,14 @@ class _Headers(HttpHeaders):
 
 class DjangoVisit(EnvironVisit):
     plumbing: tuple[type, ...] = (HttpRequest,)
+    settled_context = (
+        "django.core.cache",
+        "django.db",
+        "django.urls.base",
+        "django.utils.timezone",
+        "django.utils.translation.trans_real",
+    )
+    has_language = True
     _has_messages = False
 
     def __init__(self, request: Any, is_async: bool) -> None:
@@ -64,18 +79,17 @@ class DjangoVisit(EnvironVisit):
         query = environ.get("QUERY_STRING", "")
         self.query = query.encode().decode("latin-1") if "scope" in self._attributes else query
         self.path_params = request.resolver_match.kwargs if request.resolver_match else {}
-        locale = translation.get_language(), timezone.get_current_timezone_name()
-        self._language, self.session = locale[0], self._attributes.get(SESSION)
+        self._language, self.session = translation.get_language(), self._attributes.get(SESSION)
         # Middleware and `dispatch` may have changed the parameters, and then the view must see theirs.
         parameters = self._attributes.get("GET")
         is_changed = parameters is not None and parameters != QueryDict(query, encoding=request.encoding)
         self._changed_parameters = parameters if is_changed else None
         changes = portrait(list(request.GET.lists())) if is_changed else None
-        self.place = request.scheme, self.server(), self.path, *locale, changes
+        self.place = request.scheme, self.server(), self.path, self._language, changes, *map(_active, _LOCALS)
         # A user that nothing has asked for would cost a query. If the view does ask, it is noted then.
         user = self._attributes.get("user")
         if user is not None and not _is_unloaded(user) and getattr(user, "is_authenticated", True):
-            self.identity = portrait(user) or ()
+            self.identity = user
 
     @cached_property
     def _cookies(self) -> Any:
@@ -101,6 +115,11 @@ class DjangoVisit(EnvironVisit):
     def route(self) -> str:
         match = self._plain_request.resolver_match
         return (match.view_name if match.url_name else match.route) if match else ""
+
+    def app_parts(self) -> Iterable[object]:
+        """Other settings may differ between the hosts of one site."""
+        databases = [str(each.get("NAME")) for each in settings.DATABASES.values()]
+        return getattr(settings, "SITE_ID", None), settings.TIME_ZONE, *databases
 
     def is_slow(self, fact: str) -> bool:
         kind, _, name = fact.partition(".")
@@ -196,11 +215,20 @@ class DjangoVisit(EnvironVisit):
 
     def mark(self, result: Any, headers: Headers) -> Any:
         if hasattr(result, "headers"):
-            add_headers(result.headers, headers)
+            add_headers(result.headers, headers, self.is_public)
         return result
 
     def status_of(self, error: Exception) -> int | None:
         return next((status for kind, status in _STATUSES if isinstance(error, kind)), None)
+
+
+def _active(variable: ContextVar[Any]) -> Hashable:
+    """A `Local`'s value. Asking the `Local` itself takes several times as long."""
+    storage = variable.get(None)
+    value = None if storage is None else attributes_in(storage).get("value")
+    if value is None or type(value) is str:
+        return value
+    return (value.tzname(None) or str(value)) if isinstance(value, tzinfo) else portrait(value)
 
 
 def _is_unloaded(value: Any) -> bool:

@@ -1,0 +1,99 @@
+"""A digest of how an app, or a part of one, is configured. It is the same in every process."""
+
+import secrets
+import time
+from collections.abc import Hashable
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from cachelayer.core.keys import digest
+from cachelayer.strategies.fingerprint import Walk, _current_parts
+from cachelayer.web.connections import address_of, is_connection
+from cachelayer.web.portraits import portrait
+
+_STARTED = time.time() - 600  # With room for the imports before this one.
+_FOLLOWED = {
+    "jinja2": ("loader", "searchpath", "mapping", "globals"),
+    "starlette": ("env",),
+    "sqlalchemy": ("kw",),
+}
+"""The attributes that lead to the templates of an engine, and to the database of a session maker."""
+
+
+class Fingerprint(NamedTuple):
+    digest: bytes
+    libraries: tuple[bytes, ...]
+    """The digests of the libraries' objects in it, such as connections and data frames."""
+    unknown: list[object]
+    """The connections in it that don't say where they lead."""
+
+
+def fingerprint(value: object, app: object) -> Fingerprint:
+    walk = _ConfigurationWalk(app)
+    try:
+        content = walk.fingerprint(value, value)
+    except Exception:  # Too deep, or changing meanwhile. No other app may be taken for this one.
+        return Fingerprint(token := secrets.token_hex().encode(), (token,), [])
+    return Fingerprint(digest(content), tuple(sorted(set(walk.libraries))), walk.unknown)
+
+
+def added_attributes(app: object, new_app: object) -> list[tuple[str, object]]:
+    """Those that the framework didn't put on the app, such as `app.settings`."""
+    return [
+        (name, value)
+        for name, value in sorted(vars(app).items())
+        if not (name.startswith("_") or name in vars(new_app) or hasattr(type(new_app), name))
+    ]
+
+
+class _ConfigurationWalk(Walk):
+    """It reads objects as they are now, and adds what a library's object shows of its configuration."""
+
+    def __init__(self, app: object) -> None:
+        super().__init__()
+        self._is_inside_mutable, self._app = True, app
+        self.libraries: list[bytes] = []
+        self.unknown: list[object] = []
+
+    def _describe_new(self, value: Any, place: str) -> Hashable:
+        cls = type(value)
+        is_proxy = hasattr(cls, "_get_current_object") or hasattr(cls, "_wrapped")  # Perhaps of the request.
+        if value is self._app or is_proxy or str(cls.__module__).startswith("cachelayer."):
+            return cls.__name__
+        return "a moment of this process" if _is_recent(value) else super()._describe_new(value, place)
+
+    def _content(self, value: Any, place: str) -> Hashable:
+        if not is_connection(type(value)) and (type(value) in (list, set) or list(_current_parts(value))):
+            return super()._content(value, place)
+        content = type(value).__name__, self._of_library(value, place)
+        self.libraries.append(digest(content))
+        return content
+
+    def _of_library(self, value: Any, place: str) -> Hashable:
+        cls: Any = type(value)
+        if is_connection(cls) and (address := address_of(value)):
+            return address
+        is_value = hasattr(cls, "__array__") or (cls.__eq__ is not object.__eq__ and cls.__hash__)
+        if is_value and (content := portrait(value)):  # Such as a data frame or a URL.
+            return content
+        if is_connection(cls) or hasattr(cls, "close"):
+            self.unknown.append(value)
+        return self._all(cls, _settings_of(value), place)
+
+
+def _settings_of(value: object) -> list[tuple[str, object]]:
+    """The rest of a library's object changes as it is used."""
+    found = vars(value) if type(value).__dictoffset__ else {}
+    followed = _FOLLOWED.get(str(type(value).__module__).partition(".")[0], ())
+    return [
+        (name, found[name])
+        for name in sorted(found, key=str)
+        if name in followed or (str(name)[:1] != "_" and type(found[name]) in (str, int, bool))
+    ]
+
+
+def _is_recent(value: object) -> bool:
+    """Such as the time at which the process started."""
+    if type(value) is datetime and 2000 < value.year < 3000:
+        value = value.timestamp()
+    return type(value) is float and _STARTED <= value <= time.time()
