@@ -61,10 +61,12 @@ class _Reader:
                 return _one(source)
         if hint is None or hint is type(None):
             return _one("None")
+        if type(hint) is int:  # A size, as in `Vector[3]`.
+            return _literal(hint)
         if isinstance(hint, list):
             return _applied("", list(map(self.of_object, hint)))
         origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-        if origin is None:
+        if origin is None or origin is hint:
             return self._of_name(hint)
         head = "Union" if origin is UnionType else _text(self.of_object(origin))
         if not arguments:

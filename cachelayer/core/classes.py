@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from cachelayer.core.definitions import Definition, define
 
@@ -21,11 +21,16 @@ T = TypeVar("T")
 
 _MAX_RUN_TIME_CLASSES = 256
 _SEARCH_AGAIN_AFTER = 1.0
+_MAX_DEPTH = 6
+_IMMUTABLE_TYPE = 1 << 8  # The flag of a class that is written in C.
 
 _definitions: WeakKeyDictionary[type, Definition] = WeakKeyDictionary()
+_mentioned: WeakKeyDictionary[type, WeakSet[type]] = WeakKeyDictionary()
+"""The run-time classes that each definition covers."""
 _names: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 _classes: WeakValueDictionary[str, type] = WeakValueDictionary()
 _not_found: dict[str, float] = {}
+_exposed_last: dict[tuple[int, str], type] = {}
 _borrowed: list[tuple[dict[type, object], type]] = []
 """The entries that `remember` made for run-time classes."""
 
@@ -49,10 +54,13 @@ def class_name(cls: type) -> str:
     path = path_of(cls)
     if _is_static(cls, path):
         return path
+    if cls.__flags__ & _IMMUTABLE_TYPE:  # No factory makes these.
+        return f"{path}#1"
     if (name := _names.get(cls)) is None:
         definition = definition_of(cls)
         name = f"{path}#{definition.origin}.{definition.body}"
-        if not definition.is_complete or _has_twin(cls) or _classes.setdefault(name, cls) is not cls:
+        is_clear = definition.is_complete and not any(map(_has_twin, list(_mentioned[cls])))
+        if not is_clear or _classes.setdefault(name, cls) is not cls:
             name += f"#{os.urandom(8).hex()}"
         name = _names.setdefault(cls, name)
         _classes[name] = cls
@@ -64,35 +72,33 @@ def _is_static(cls: type, path: str) -> bool:
     return "[" not in path and exposed(path) is cls
 
 
-def definition_of(cls: type, within: tuple[type, ...] = ()) -> Definition:
-    if within:  # Classes may refer to each other, so this result depends on where the walk began.
-        return define(cls, partial(_name_within, (*within, cls)))
+def definition_of(cls: type) -> Definition:
     if (definition := _definitions.get(cls)) is None:
-        definition = _definitions[cls] = define(cls, partial(_name_within, (cls,)))
+        names: dict[type, str | None] = {cls: path_of(cls)}
+        definition = define(cls, partial(_name_within, names, 1))
+        _mentioned[cls], _definitions[cls] = WeakSet(names), definition
     return definition
 
 
-def _name_within(within: tuple[type, ...], cls: type) -> str:
+def _name_within(names: dict[type, str | None], depth: int, cls: type) -> str | None:
+    """None if there is no telling. `names` has those met so far, as classes may refer to each other."""
     path = path_of(cls)
-    if cls in within or cls.__module__ == "builtins" or _is_static(cls, path):
+    if cls.__flags__ & _IMMUTABLE_TYPE or _is_static(cls, path):
         return path
-    if len(within) > 4:
-        return f"{path}##"
-    definition = definition_of(cls, within)
-    is_known = definition.is_complete and not _has_twin(cls, within)
-    return f"{path}#{definition.origin}.{definition.body}{'' if is_known else '#'}"
+    if cls not in names and depth <= _MAX_DEPTH:
+        names[cls] = path
+        definition = define(cls, partial(_name_within, names, depth + 1))
+        names[cls] = f"{path}#{definition.origin}.{definition.body}" if definition.is_complete else None
+    return names.get(cls)
 
 
-def _has_twin(cls: type, within: tuple[type, ...] = ()) -> bool:
-    name, definition = cls.__name__, definition_of(cls, within)
+def _has_twin(cls: type) -> bool:
+    name, path, definition = cls.__name__, path_of(cls), definition_of(cls)
     siblings: list[type] = type.__subclasses__(cls.__bases__[0])
     return any(
-        other is not cls
-        and path_of(other) == path_of(cls)
-        and not _is_draft_of(other, cls)
-        and definition_of(other, within) == definition
+        path_of(other) == path and not _is_draft_of(other, cls) and definition_of(other) == definition
         for other in reversed(siblings)
-        if other.__name__ == name
+        if other.__name__ == name and other is not cls
     )
 
 
@@ -104,16 +110,19 @@ def _is_draft_of(other: type, cls: type) -> bool:
 
 def find_class(name: str) -> type | None:
     """The class of that name, if this process already has it."""
+    if "#" not in name:
+        return exposed(name)
+    if (found := _classes.get(name)) is not None:
+        return found
     path, *digests = name.split("#")
-    if not digests:
-        return exposed(path)
-    if name not in _classes and len(digests) == 1 and time.monotonic() > _not_found.get(name, 0):
-        for cls in classes_called(path.partition(":")[2]):
-            class_name(cls)
+    if len(digests) > 1 or time.monotonic() < _not_found.get(name, 0):
+        return None
+    candidates = {class_name(cls): cls for cls in classes_called(path.partition(":")[2])}
+    if name not in candidates:
         if len(_not_found) > _MAX_RUN_TIME_CLASSES:
             _not_found.clear()
         _not_found[name] = time.monotonic() + _SEARCH_AGAIN_AFTER
-    return _classes.get(name)
+    return candidates.get(name)
 
 
 def classes_called(qualified_name: str) -> list[type]:
@@ -154,7 +163,11 @@ def remember(table: dict[type, T], cls: type, entry: T) -> None:
     A weak table wouldn't do: entries refer to their classes, and hits need a plain dict. So those of run-time
     classes are dropped before each full garbage collection, and made again when they are needed.
     """
-    if not _is_static(cls, path_of(cls)):
+    if _is_static(cls, path := path_of(cls)):
+        # A factory may put each class that it makes in a module, in place of the last.
+        table.pop(_exposed_last.get((id(table), path), cls), None)
+        _exposed_last[id(table), path] = cls
+    else:
         if len(_borrowed) >= _MAX_RUN_TIME_CLASSES:
             _let_go()
         if _before_collection not in gc.callbacks:

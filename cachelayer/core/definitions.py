@@ -6,14 +6,18 @@ from collections.abc import Callable
 from enum import Enum
 from functools import partial
 from hashlib import blake2b
+from logging import Logger
 from types import (
     BuiltinFunctionType,
     CodeType,
     FunctionType,
     GenericAlias,
+    MemberDescriptorType,
+    MethodDescriptorType,
     MethodType,
     ModuleType,
     UnionType,
+    WrapperDescriptorType,
 )
 from typing import Any, NamedTuple, get_args
 
@@ -23,11 +27,16 @@ from cachelayer.core.schemas import is_model, schema_of, slots_of
 _MAX_PARTS = 5000
 _PLAIN = (str, bytes, int, float, complex, bool, type(None), type(...), range)
 _SHOWN_BY_REPR = {"datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid", "zoneinfo"}
-_READ_BY_ATTRIBUTES = {"annotated_types", "dataclasses", "pydantic", "pydantic_core"}
+_READ_BY_ATTRIBUTES = {"annotated_types", "dataclasses", "pydantic"}
 _GENERATORS = {"collections", "dataclasses", "enum", "pydantic", "reprlib", "typing"}
 """The methods that these add to a class follow from its fields and options."""
-_BOOKKEEPING = {"__module__", "__qualname__", "__doc__", "__firstlineno__", "_abc_impl", "_field_defaults"}
-_MACHINERY = re.compile(r"_.*_")
+_BOOKKEEPING = re.compile(
+    r"__(module|qualname|doc|dict|weakref|firstlineno|slotnames|signature|private_attributes)__"
+    r"|__(pydantic_|dataclass_|annotat|class(dict)?cell).*"
+    r"|__(orig_bases|match_args|slots|class_vars|static_attributes)__"
+    r"|_abc_impl|_fields|_field_defaults|_[a-z][a-z0-9_]*[a-z]_"
+)
+"""What Python and those libraries note on a class. It changes with use, or follows from the fields."""
 
 
 class Definition(NamedTuple):
@@ -41,7 +50,7 @@ class Definition(NamedTuple):
     """It is a named tuple and no more, so its instances equal those of any class like it."""
 
 
-def define(cls: type, name_of: Callable[[type], str]) -> Definition:
+def define(cls: type, name_of: Callable[[type], str | None]) -> Definition:
     """`name_of` names the other classes that it refers to."""
     reader, schema = _Reader(name_of), schema_of(cls)
     fields = schema.fields if schema else {}
@@ -51,9 +60,9 @@ def define(cls: type, name_of: Callable[[type], str]) -> Definition:
         if name not in fields and _is_written_by_the_user(name, value)
     }
     generic = vars(cls).get("__pydantic_generic_metadata__", {}).get("args")
-    constants = [(name, value) for name, value in attributes.items() if value != ("function", [])]
-    origin = reader.read([cls.__bases__, vars(cls).get("__orig_bases__"), generic]), constants
-    body = schema, list(attributes), reader.read(_options(cls)), reader.code
+    constants = [(name, value) for name, value in attributes.items() if not _is_only_code(vars(cls)[name])]
+    origin = reader.read([type(cls), cls.__bases__, vars(cls).get("__orig_bases__"), generic]), constants
+    body = schema, attributes, reader.read(_options(cls)), reader.code
     is_bare_tuple = cls.__bases__ == (tuple,) and schema is not None and not attributes
     return Definition(_digest(origin), _digest(body), reader.is_complete, is_bare_tuple)
 
@@ -66,20 +75,34 @@ def _package(module: object) -> str:
     return str(module).partition(".")[0]
 
 
-def _is_written_by_the_user(name: str, value: Any) -> bool:
-    function = value.__func__ if issubclass(type(value), classmethod | staticmethod) else value
-    if type(function) is FunctionType:
-        is_generated = function.__code__.co_filename == "<string>" and name.startswith("__")
-        is_generated &= not function.__code__.co_qualname.count(".") or "__create_fn__" in (
-            function.__code__.co_qualname
-        )
-        is_generated |= name.startswith("__annotate")
-        return not (is_generated or _package(function.__globals__.get("__name__")) in _GENERATORS)
-    if name in _BOOKKEEPING or name == "_fields" or type(value).__name__ == "member_descriptor":
+def _function_of(value: Any) -> Any:
+    """The function behind a method or a property."""
+    if type(value) in (classmethod, staticmethod):
+        return value.__func__
+    if type(value).__name__ == "cached_property":
+        return vars(value).get("real_func") or vars(value).get("func") or vars(value).get("fget")
+    return value.fget if type(value) is property and not value.fset else value
+
+
+def _is_only_code(value: object) -> bool:
+    function = _function_of(value)
+    if type(function) is not FunctionType or function.__defaults__ or function.__kwdefaults__:
         return False
-    if _MACHINERY.fullmatch(name):  # `__tablename__` counts, but not what libraries note for themselves.
-        return type(value) in (str, int) and not name.startswith("__pydantic")
-    return True
+    return function.__code__.co_freevars in ((), ("__class__",))
+
+
+def _is_written_by_the_user(name: str, value: Any) -> bool:
+    if type(value) is MemberDescriptorType or _BOOKKEEPING.fullmatch(name):
+        return False
+    if type(function := _function_of(value)) is not FunctionType:
+        return True
+    if type(wrapped := vars(function).get("__wrapped__")) is FunctionType:
+        function = wrapped
+    module = str(function.__globals__.get("__name__"))
+    is_generated = module.startswith("namedtuple_") or function.__code__.co_qualname.startswith(
+        "__create_fn__"
+    )
+    return not (is_generated or _package(module) in _GENERATORS)
 
 
 def _options(cls: Any) -> list[Any]:
@@ -95,7 +118,7 @@ def _options(cls: Any) -> list[Any]:
 class _Reader:
     """Turns objects into plain data, without running their code."""
 
-    def __init__(self, name_of: Callable[[type], str]) -> None:
+    def __init__(self, name_of: Callable[[type], str | None]) -> None:
         self.is_complete = True
         self.code: list[object] = []
         self._name_of, self._parts = name_of, 0
@@ -120,7 +143,7 @@ class _Reader:
         package = _package(cls.__module__)
         if issubclass(cls, type):
             name = self._name_of(value)
-            self.is_complete &= name.count("#") < 2
+            self.is_complete &= name is not None
             return "class", name
         if cls in (list, tuple):
             return cls.__name__, *map(read, value)
@@ -136,7 +159,9 @@ class _Reader:
             return value.co_code, value.co_names, value.co_varnames, read(value.co_consts)
         if cls is ModuleType:
             return "module", value.__name__
-        if package in _SHOWN_BY_REPR or cls.__name__ == "Logger":
+        if cls is Logger:
+            return "logger", value.name
+        if package in _SHOWN_BY_REPR or cls.__name__ == "PydanticUndefinedType":
             return repr(value)
         if cls in (GenericAlias, UnionType) or package in ("typing", "typing_extensions"):
             return type_text(value, ""), read(get_args(value))
@@ -165,8 +190,10 @@ class _Reader:
 def _parts_of(value: Any) -> object:
     """None for an object whose state may be out of sight."""
     cls = type(value)
-    if cls in (classmethod, staticmethod):
-        return value.__func__
+    if (function := _function_of(value)) is not value:
+        return function
+    if cls in (MethodDescriptorType, WrapperDescriptorType):
+        return value.__qualname__
     if cls is MethodType:
         return value.__func__, value.__self__
     if cls is BuiltinFunctionType:
@@ -177,8 +204,6 @@ def _parts_of(value: Any) -> object:
         return value.func, value.args, value.keywords
     if cls is re.Pattern:
         return value.pattern, value.flags
-    if cls.__name__ == "cached_property":
-        return vars(value).get("real_func") or vars(value).get("func") or vars(value).get("fget")
     if cls.__name__ == "_lru_cache_wrapper" or _package(cls.__module__) == "cachelayer":
         return getattr(value, "__wrapped__", None)
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):

@@ -87,10 +87,7 @@ def kind_of(cls: type) -> Kind | None:
 def kind_named(name: str) -> Kind | None:
     if name in _by_name:
         return _by_name[name]
-    path, has_fields, fields = name.partition("(") if name.endswith(")") else (name, "", "")
-    cls = find_class(path)
-    if cls is None and has_fields:
-        return _tuple_like(path, fields[:-1])
+    cls = _tuple_named(name) if name[-1] == ")" else find_class(name)
     return kind_of(cls) if cls else None
 
 
@@ -124,14 +121,15 @@ def _named_tuple(cls: Any) -> Kind:
 
     name, labels = class_name(cls), tuple(f".{name}" for name in cls._fields)
     if "#" in name and definition_of(cls).is_bare_tuple and not getattr(cls, "__annotations__", None):
-        name += f"({','.join(cls._fields)})"  # Enough for `_tuple_like`.
+        name += f"({','.join(cls._fields)})"  # Enough for `_tuple_named`.
     return Kind(name, split, cls._make, immutable=True, labels=labels)
 
 
-def _tuple_like(name: str, fields: str) -> Kind | None:
-    """For a named tuple that a loader made, and that is gone or in another process."""
+def _tuple_named(name: str) -> type:
+    """Any class like it will do for a bare named tuple whose own is gone, or is in another process."""
+    name, _, fields = name[:-1].rpartition("(")
     path, digests, *_ = name.split("#")
-    return kind_of(find_class(f"{path}#{digests}") or _make_tuple(path, fields))
+    return find_class(name) or find_class(f"{path}#{digests}") or _make_tuple(path, fields)
 
 
 @lru_cache(256)

@@ -11,7 +11,7 @@ from cachelayer.core.aging import AgingCall
 from cachelayer.core.calls import Call, Source
 from cachelayer.core.engine import Engine
 from cachelayer.core.invalidation import invalidate
-from cachelayer.core.keys import digest, freeze
+from cachelayer.core.keys import declared, digest, freeze
 from cachelayer.core.loading import reload
 from cachelayer.core.names import call_name, function_name, tag_name
 from cachelayer.core.reading import read
@@ -125,7 +125,9 @@ class CachedFunction:
             keys = [
                 key for keywords in spellings for key in self._keys(keying.bind(instance, args, keywords))
             ]
-            return await invalidate(engine, runtime, [call_name(self._name, key) for key in keys], wait)
+            return await invalidate(
+                engine, runtime, [call_name(self._name, declared(key)) for key in keys], wait
+            )
 
         async def invalidate_all(runtime: Runtime, /, *, wait: bool = False) -> bool:
             return await invalidate(engine, runtime, [self._name], wait)
@@ -203,7 +205,9 @@ class CachedFunction:
         if self._has_facet:
             key, facet = local_key
             variant = digest((variant, freeze(facet)), 6)
-        name = call_name(self._name, key)
+        if (named := declared(key)) is not key:  # So does an argument's state.
+            variant = digest((variant, key), 6)
+        name = call_name(self._name, named)
         names: tuple[bytes, ...] = (name, EVERYTHING, self._name)
         if self._tagger:
             names = (*names, *map(tag_name, self._tagger(arguments)))
@@ -216,7 +220,7 @@ class CachedFunction:
 
     def _explain(self, arguments: Arguments) -> Explanation:
         keying, values = self._keying, self._parameters.by_name(arguments)
-        key = call_name(self._name, keying.local_key(arguments))
+        key = call_name(self._name, declared(keying.local_key(arguments)))
         left = self._engine.local.expiry(self._source, key) - self._engine.clock()
         return Explanation(
             function=self._source.name,
