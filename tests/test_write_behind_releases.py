@@ -120,9 +120,8 @@ def test_a_flag_whose_numbers_changed_is_not_misread(deploy):
 def test_a_class_that_moved_or_is_not_imported(deploy):
     source = "@dataclass\nclass Parcel:\n    weight: int"
     record = encode(deploy(source).Parcel(1))
-    del kinds._by_type[sys.modules["shop"].Parcel]
+    sys.modules["shop"].Parcel.__qualname__ = "Gone"
     deploy("")
-    gc.collect()
     with pytest.raises(UncacheableValue, match=r"hasn't imported shop\.Parcel"):
         decode(record)
     moved = deploy(source, "post").Parcel
@@ -161,6 +160,15 @@ def make(tenant):
     north = new.make("north")
     migration._classes_called.cache_clear()
     assert (decode(record), south.table) == ((north(1, 2), ""), "south")
+
+
+def test_a_write_is_still_saved_if_two_classes_are_the_same_in_everything(deploy):
+    source = "from dataclasses import make_dataclass\nmade = [make_dataclass('Same', ['a']) for _ in 'ab']"
+    record = encode(deploy(source).made[0](1))
+    deploy(source)
+    gc.collect()
+    row, doubt = decode(record)
+    assert (vars(row), doubt.startswith("several classes here could be")) == ({"a": 1}, True)
 
 
 @pytest.mark.parametrize("name", FIRST_FORMAT)

@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any
 from weakref import WeakSet
 
-from cachelayer.core.classes import classes_called, exposed, path_of
+from cachelayer.core.classes import classes_called, definition_of, exposed, path_of
 from cachelayer.core.kinds import Kind, added_kind, kind_named, kind_of
 from cachelayer.core.schemas import Schema, first_format_fields, first_format_shape
 
@@ -58,7 +58,7 @@ class Migration:
         return dataclasses.replace(kind, build=partial(adapt, kind, theirs))
 
     def _find_elsewhere(self, name: str, shape: str, theirs: Schema | None) -> Kind:
-        """A run-time class whose body has changed, or a class that has moved. There must be only one."""
+        """A run-time class whose body has changed, or a class that has moved."""
         path, _, digests = name.partition("#")
         origin = digests.partition(".")[0] if "." in digests else ""  # The first format has only a number.
         found = [kind for cls in _namesakes(path) if (kind := kind_of(cls))]
@@ -71,9 +71,14 @@ class Migration:
         if len(alike) == 1 and not digests:
             self.doubts.add(f"{_title(name)} is taken to be {_title(alike[0].name)}")
             return alike[0]
-        if len(here) > 1:
-            raise Mismatch(f"several classes here could be {_title(name)}")
-        raise Mismatch(f"this process hasn't imported {_title(name)}")
+        if not matches:
+            raise Mismatch(f"this process hasn't imported {_title(name)}")
+        problem = f"several classes here could be {_title(name)}"
+        definition, *others = {definition_of(kind.cls or object) for kind in matches}
+        if others or not definition.is_complete or not matches[0].cls:
+            raise Mismatch(problem)
+        self.doubts.add(problem)  # They differ in nothing that we can see.
+        return matches[0]
 
     def _member(self, kind: Kind, theirs: Schema | None, parts: list[Any]) -> Any:
         assert kind.schema
