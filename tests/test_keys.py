@@ -16,7 +16,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cachelayer import Cache, ConfigError, UncacheableArgument
+from cachelayer import Cache, ConfigError, UncacheableArgument, WriteThrough
 from cachelayer.core.keys import digest, freeze
 from tests.support.models import Box, Crate, Derived, Frozen, Level, Model, Pair, Session, Slotted, Word
 from tests.support.strategies import describe, similar_values, values
@@ -305,3 +305,24 @@ def test_bound_methods_and_partials(open_cache):
         with pytest.raises(ConfigError, match="name="):
             cache.cached(60)(nameless)
     assert cache.cached(60)(functools.partial(Scale.times, Scale(2)))(5) == 10
+
+
+@dataclass(frozen=True)
+class Region:
+    name: str
+
+    def remember(self):
+        object.__setattr__(self, "_memo", 1)
+        return self
+
+
+def test_a_write_reaches_a_key_whatever_it_has_memoised(open_cache, url):
+    cache, saved = open_cache(url, local_entries=0), {}
+    rows = WriteThrough(cache, "rows", load=lambda key: saved.get(key), save=saved.__setitem__, ttl=60)
+    for get, put in ((cache.get, lambda key, value: cache.set(key, value, 60)), (rows.get, rows.put)):
+        put(Region("north"), "old")
+        put(Region("north").remember(), "new")
+        assert get(Region("north").remember()) == "new"
+        assert get(Region("north")) != "old"
+    cache.delete(Region("north"))
+    assert cache.get(Region("north").remember()) is None

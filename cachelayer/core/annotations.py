@@ -137,4 +137,5 @@ def own_annotations(cls: type) -> dict[str, Any]:
         import annotationlib
 
         return annotationlib.get_annotations(cls, format=annotationlib.Format.FORWARDREF)
-    return dict(vars(cls).get("__annotations__", {}))
+    found = vars(cls).get("__annotations__")  # In a C class, it may be a descriptor for its instances.
+    return dict(found) if isinstance(found, dict) else {}

@@ -66,6 +66,12 @@ def declared(frozen: Hashable) -> Hashable:
         raise UncacheableArgument(_TOO_DEEP) from None
 
 
+def named_and_variant(frozen: Hashable, variant: bytes) -> tuple[Hashable, bytes]:
+    """State tells values apart without hiding them from an invalidation."""
+    named = declared(frozen)
+    return named, variant if named is frozen else digest((variant, frozen), 6)
+
+
 def _pack(frozen: Any) -> bytes:
     return marshal.dumps(frozen, _FORMAT)
 

@@ -9,7 +9,7 @@ from cachelayer.core.calls import Call, Policy, Ttl, read_ttl
 from cachelayer.core.engine import Engine
 from cachelayer.core.flights import Outcome
 from cachelayer.core.invalidation import invalidate, invalidate_now, overwrite
-from cachelayer.core.keys import PLAIN, freeze_argument
+from cachelayer.core.keys import PLAIN, declared, freeze_argument, named_and_variant
 from cachelayer.core.names import check_entry_tags, key_name, tag_name
 from cachelayer.core.reading import look_up, look_up_many, read
 from cachelayer.core.runtime import Runtime
@@ -39,10 +39,13 @@ def local_key(key: object, scope: Scope | None = None) -> Hashable:
 def call_for(engine: Engine, frozen: Hashable, tags: Iterable[bytes] = ()) -> Call:
     """A scoped key has a name of its own, so a `set` leaves other scopes alone. The bare key's name covers
     it too, so a `delete` reaches them all."""
-    name = key_name(frozen)
-    if (bare := _without_scope(frozen)) is not frozen:
-        tags = key_name(bare), *tags
-    return Call(name, b"", (name, EVERYTHING, *tags), 1, engine.by_key, frozen)
+    named, variant = frozen, b""
+    if type(frozen) is tuple:
+        named, variant = named_and_variant(frozen, variant)
+        if (bare := _without_scope(named)) is not named:
+            tags = key_name(bare), *tags
+    name = key_name(named)
+    return Call(name, variant, (name, EVERYTHING, *tags), 1, engine.by_key, frozen)
 
 
 def _without_scope(frozen: Hashable) -> Hashable:
@@ -128,7 +131,7 @@ async def set_many(
         call = call_for(engine, local_key(key, scope), names)
         payload = engine.codec.encode(value, call, "set()")
         life = engine.jittered(policy.seconds(value))
-        write = within_limit(engine, Write(call, payload, life, None))
+        write = within_limit(engine, Write(call, payload + call.variant, life, None))
         writes.append((call, Outcome(value, call.names, 0, payload, ttl=life), write))
     is_delivered = await overwrite(engine, runtime, writes)
     if wait and not is_delivered:
@@ -145,5 +148,5 @@ def items_of(mapping: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
 
 
 async def delete_many(engine: Engine, runtime: Runtime, keys: Iterable[Any], wait: bool) -> bool:
-    names = [key_name(_without_scope(local_key(key))) for key in listed(keys)]
+    names = [key_name(_without_scope(declared(local_key(key)))) for key in listed(keys)]
     return await invalidate(engine, runtime, names, wait)

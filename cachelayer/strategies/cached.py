@@ -11,7 +11,7 @@ from cachelayer.core.aging import AgingCall
 from cachelayer.core.calls import Call, Source
 from cachelayer.core.engine import Engine
 from cachelayer.core.invalidation import invalidate
-from cachelayer.core.keys import declared, digest, freeze
+from cachelayer.core.keys import declared, digest, freeze, named_and_variant
 from cachelayer.core.loading import reload
 from cachelayer.core.names import call_name, function_name, tag_name
 from cachelayer.core.reading import read
@@ -205,8 +205,7 @@ class CachedFunction:
         if self._has_facet:
             key, facet = local_key
             variant = digest((variant, freeze(facet)), 6)
-        if (named := declared(key)) is not key:  # So does an argument's state.
-            variant = digest((variant, key), 6)
+        named, variant = named_and_variant(key, variant)
         name = call_name(self._name, named)
         names: tuple[bytes, ...] = (name, EVERYTHING, self._name)
         if self._tagger:

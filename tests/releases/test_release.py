@@ -173,13 +173,14 @@ def test_odd_folders_neither_hang_nor_fail(tmp_path, fingerprint, monkeypatch):
 def test_a_version_separates_results_but_not_values(open_cache, url):
     def release_of(version):
         cache = open_cache(url, version=version)
-        rows = WriteThrough(cache, "rows", load=lambda key: version, save=lambda key, value: None, ttl=60)
+        rows = WriteThrough(cache, "rows", load=lambda key: "loaded", save=lambda key, value: None, ttl=60)
         return cache, cache.cached(60, name="page", ignore=["by"])(lambda by: by), rows
 
     (old, old_page, old_rows), (new, new_page, new_rows) = release_of(1), release_of("2")
     old.set("key", "kept", 60)
+    old_rows.put(1, "kept")
     assert (old_page("old"), new_page("new"), old_page("other")) == ("old", "new", "old")
-    assert (new.get("key"), old_rows.get(1), new_rows.get(1)) == ("kept", 1, 1)
+    assert (new.get("key"), new_rows.get(1)) == ("kept", "kept")
     new_page.invalidate(wait=True)
     assert old_page("again") == "again"
 

@@ -12,7 +12,7 @@ from cachelayer.backend import run
 from cachelayer.backend.journal import Journal, Journals
 from cachelayer.backend.threaded import in_threads
 from cachelayer.core.calls import Call
-from cachelayer.core.invalidation import invalidate_now
+from cachelayer.core.invalidation import apply_own, invalidate_now
 from cachelayer.core.link import BATCH
 from cachelayer.core.reporter import Figures
 from cachelayer.core.runtime import Runtime, Signal
@@ -169,7 +169,7 @@ class Queue(Rows):
                 await self.flush(runtime, intake.max_wait)
         if appended.position is None:
             return await invalidate_now(engine, runtime, [name])
-        engine.follower.invalidate_here([name], appended.position)
+        apply_own(engine, [name], appended.position)
         return True
 
     async def flush(self, runtime: Runtime, timeout: Duration) -> bool:

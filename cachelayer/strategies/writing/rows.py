@@ -14,7 +14,7 @@ from cachelayer.backend import EVERYTHING, run
 from cachelayer.config import takes_arguments
 from cachelayer.core.calls import Call, Policy, Source, Ttl
 from cachelayer.core.engine import Engine
-from cachelayer.core.keys import PLAIN, digest, freeze
+from cachelayer.core.keys import PLAIN, declared, digest, freeze, named_and_variant
 from cachelayer.core.names import call_name, check_entry_tags, function_name, tag_name
 from cachelayer.core.reading import read
 from cachelayer.core.runtime import Runtime
@@ -119,13 +119,14 @@ class Rows(ABC):
         return (row_key(key), self._scope()) if self._scope else row_key(key)
 
     def name_of(self, key: object) -> bytes:
-        return call_name(self._name, row_key(key))
+        return call_name(self._name, declared(row_key(key)))
 
     def call(self, key: object, frozen: Any) -> Call:
         row, variant = frozen, self._variant
         if self._scope:
             row, scope = frozen
             variant = digest((variant, scope), 6)
+        row, variant = named_and_variant(row, variant)
         name = call_name(self._name, row)
         tags = map(tag_name, check_entry_tags(self._tags(key))) if self._tags else ()
         return Call(name, variant, (name, EVERYTHING, self._name, *tags), 1, self.source, frozen)
