@@ -18,6 +18,9 @@ _URLS = 200
 _NAMES = 50
 _SPLITS_TO_SPEAK = 2
 _EXPECTED = ("status-", "no-store", "private", "no-cache", "when", "method", "body", "not-comparable")
+_IGNORE = "Only if it identifies nobody and no page depends on it, add ignore=[{!r}]"
+_PERSONAL = "That keeps personal pages apart"
+_PUBLIC = f"{_PERSONAL}. Only if the page is the same for everyone, say public=True"
 _looks_personal = re.compile(
     "user|auth|sess|sid|token|key|jwt|secret|pass|login|remember|cred|nonce|csrf|xsrf|messages|sign|cert|email|"
     "tenant|org|account|customer|member|company|team|workspace|role|perm|admin|owner|principal|identity|"
@@ -61,7 +64,7 @@ class Advice:
         self._view = view_name
         self._lock = threading.Lock()
         self._latest: LRUCache[int, dict[str, int]] = LRUCache(_URLS)
-        self._splits: Counter[tuple[str, bool]] = Counter()
+        self._splits: Counter[tuple[str, str]] = Counter()
         self._incomparable: set[str] = set()
 
     def note_render(
@@ -87,18 +90,19 @@ class Advice:
             personal = {name for name in changed if _is_personal(name, values.get(name))}
             for name in changed:
                 # Whatever changes along with the user may be what identifies the user.
-                is_ignorable = not personal and name.startswith(("header:", "cookie:", "context:", *HOLDERS))
-                if is_ignorable or name.startswith("context:"):
-                    self._count_split(name, is_ignorable)
+                if not personal and name.startswith(("header:", "cookie:", "context:", *HOLDERS)):
+                    self._count_split(name, _IGNORE.format(name))
+                elif name.startswith(("header:", "cookie:")):
+                    self._count_split(name, _PUBLIC)
+                elif name.startswith("context:"):
+                    self._count_split(name, _PERSONAL)
         finally:
             self._lock.release()
 
-    def _count_split(self, name: str, is_ignorable: bool) -> None:
-        if (name, is_ignorable) in self._splits or len(self._splits) < _NAMES:
-            self._splits[name, is_ignorable] += 1
-            if self._splits[name, is_ignorable] == _SPLITS_TO_SPEAK:
-                cure = f"Only if it identifies nobody and no page depends on it, add ignore=[{name!r}]"
-                remark = cure if is_ignorable else "That keeps personal pages apart"
+    def _count_split(self, name: str, remark: str) -> None:
+        if (name, remark) in self._splits or len(self._splits) < _NAMES:
+            self._splits[name, remark] += 1
+            if self._splits[name, remark] == _SPLITS_TO_SPEAK:
                 log.warning("%s renders a URL again for each %r. %s", self._view, name, remark)
 
     def note_incomparable(self, values: Mapping[str, object]) -> None:

@@ -2,16 +2,19 @@
 
 import secrets
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Mapping
 from datetime import datetime
+from random import Random
 from typing import Any, NamedTuple
 
 from cachelayer.core.keys import digest
+from cachelayer.core.link import log
 from cachelayer.strategies.fingerprint import Walk, _current_parts
 from cachelayer.web.connections import address_of, is_connection
 from cachelayer.web.portraits import portrait
 
 _STARTED = time.time() - 600  # With room for the imports before this one.
+_PICKLING = "__getstate__", "__reduce__", "__reduce_ex__"
 _FOLLOWED = {
     "jinja2": ("loader", "searchpath", "mapping", "globals"),
     "starlette": ("env",),
@@ -28,11 +31,14 @@ class Fingerprint(NamedTuple):
     """The connections in it that don't say where they lead."""
 
 
-def fingerprint(value: object, app: object) -> Fingerprint:
-    walk = _ConfigurationWalk(app)
+def fingerprint(value: object, *left_out: object) -> Fingerprint:
+    walk = _ConfigurationWalk(left_out)
     try:
         content = walk.fingerprint(value, value)
-    except Exception:  # Too deep, or changing meanwhile. No other app may be taken for this one.
+    except Exception as error:  # Too deep, or changing meanwhile. No other app may be taken for this one.
+        log.warning(
+            "an app's settings can't be read (%s), so each process keeps its own pages", type(error).__name__
+        )
         return Fingerprint(token := secrets.token_hex().encode(), (token,), [])
     return Fingerprint(digest(content), tuple(sorted(set(walk.libraries))), walk.unknown)
 
@@ -49,16 +55,16 @@ def added_attributes(app: object, new_app: object) -> list[tuple[str, object]]:
 class _ConfigurationWalk(Walk):
     """It reads objects as they are now, and adds what a library's object shows of its configuration."""
 
-    def __init__(self, app: object) -> None:
+    def __init__(self, left_out: tuple[object, ...]) -> None:
         super().__init__()
-        self._is_inside_mutable, self._app = True, app
+        self._is_inside_mutable, self._left_out = True, set(map(id, left_out))
         self.libraries: list[bytes] = []
         self.unknown: list[object] = []
 
     def _describe_new(self, value: Any, place: str) -> Hashable:
         cls = type(value)
         is_proxy = hasattr(cls, "_get_current_object") or hasattr(cls, "_wrapped")  # Perhaps of the request.
-        if value is self._app or is_proxy or str(cls.__module__).startswith("cachelayer."):
+        if id(value) in self._left_out or is_proxy or str(cls.__module__).startswith("cachelayer."):
             return cls.__name__
         return "a moment of this process" if _is_recent(value) else super()._describe_new(value, place)
 
@@ -73,12 +79,19 @@ class _ConfigurationWalk(Walk):
         cls: Any = type(value)
         if is_connection(cls) and (address := address_of(value)):
             return address
-        is_value = hasattr(cls, "__array__") or (cls.__eq__ is not object.__eq__ and cls.__hash__)
-        if is_value and (content := portrait(value)):  # Such as a data frame or a URL.
+        if _is_data(cls) and (content := portrait(value)):
             return content
         if is_connection(cls) or hasattr(cls, "close"):
             self.unknown.append(value)
         return self._all(cls, _settings_of(value), place)
+
+
+def _is_data(cls: Any) -> bool:
+    """Such as a data frame, a URL or a trained model, and unlike a queue, which changes with use."""
+    if hasattr(cls, "__array__") or (cls.__eq__ is not object.__eq__ and cls.__hash__):
+        return True
+    is_live = hasattr(cls, "close") or issubclass(cls, Mapping | Random | Iterator)
+    return not is_live and any(getattr(cls, hook) is not getattr(object, hook) for hook in _PICKLING)
 
 
 def _settings_of(value: object) -> list[tuple[str, object]]:

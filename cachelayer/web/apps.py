@@ -3,14 +3,18 @@
 import inspect
 import secrets
 from collections.abc import Callable, Hashable, Mapping
+from contextvars import Context
 from dataclasses import dataclass, field
 from operator import is_
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from cachelayer.core.keys import digest
 from cachelayer.core.link import log
+from cachelayer.strategies.fingerprint import Walk, _is_from_library
 from cachelayer.web.app_fingerprint import Fingerprint, fingerprint
+from cachelayer.web.portraits import portrait
 from cachelayer.web.visit import Visit
 
 _ON_THE_APP = "_cachelayer_app"
@@ -28,10 +32,19 @@ class _App:
         known = self.settings.get(name)
         if known is None or known[0] is not value:
             new = fingerprint(value, app)
-            if known and (new.unknown or known[1].unknown):  # Nothing shows that it is like the old one.
-                new = new._replace(digest=secrets.token_hex().encode())
+            if known and new.libraries:  # Their digests leave out much, so they may equal the old ones.
+                new = new._replace(digest=digest(portrait(value) or secrets.token_hex()))
             known = self.settings[name] = value, new
         return known[1]
+
+
+class _Fixed(NamedTuple):
+    """What counts as it was at the first request."""
+
+    digest: bytes
+    unknown: list[object]
+    snapshots: object
+    """They last while something holds them."""
 
 
 @dataclass
@@ -39,18 +52,12 @@ class _Use:
     """One view in one app, with the settings as they last were."""
 
     app: object
-    view: Callable[..., Any]
-    fixed: Fingerprint
+    fixed: _Fixed
     values: list[object]
     parts: dict[str, Hashable]
     unknown: list[object]
+    """What could make it differ from an app with an equal key: connections, and data that can change."""
     key: bytes
-
-    def differs_from(self, other: "_Use") -> bool:
-        """In a way that their keys, which are equal, don't show."""
-        mine, theirs = fingerprint(self.view, self.app), fingerprint(other.view, other.app)
-        unknown = [*mine.unknown, *self.unknown], [*theirs.unknown, *other.unknown]
-        return mine.digest != theirs.digest or not all(map(is_, *unknown))
 
 
 _first_uses: WeakValueDictionary[Hashable, _Use] = WeakValueDictionary()
@@ -93,9 +100,9 @@ class Apps:
             else:
                 found = known.fingerprint_of(name, value, app)
                 parts[part] = found.digest
-                unknown += found.unknown
+                unknown += [*found.unknown, *filter(_is_a_store, [value])]
         key = digest((fixed.digest, *sorted(parts.items())))
-        use = _Use(app, self._view, fixed, list(settings.values()), parts, unknown, key)
+        use = _Use(app, fixed, list(settings.values()), parts, unknown, key)
         if old and old.parts == parts:
             old.values = use.values
             return old
@@ -103,17 +110,28 @@ class Apps:
         known.views[self] = use
         return use
 
-    def _fixed(self, visit: Visit) -> Fingerprint:
-        """The view's own variant has the rest of what it captured, as it was at decoration."""
-        own = fingerprint(self._view, visit.app).libraries
-        return fingerprint((*own, *visit.app_parts()), visit.app)
+    def _fixed(self, visit: Visit) -> _Fixed:
+        """The variant has what the view had captured at decoration. A factory may go on to fill that in."""
+        walk, own = Walk(), fingerprint(self._view, visit.app, visit.instance)
+        app = fingerprint(tuple(visit.app_parts()), visit.app)
+        captured = Context().run(walk.fingerprint, self._view)  # Where no proxy leads to this request.
+        data = [value for _, snapshot in walk.mutable if _is_a_store(value := snapshot.get())]
+        unknown = [*own.unknown, *app.unknown, *(each for each in data if each is not visit.app)]
+        return _Fixed(digest((captured, own.libraries, app.digest)), unknown, walk.mutable)
 
     def _keep_apart(self, use: _Use) -> None:
         first = _first_uses.setdefault((self._entries, use.key), use)
-        if first.app is not use.app and use.differs_from(first):
+        if first.app is not use.app and not all(map(is_, use.unknown, first.unknown)):
             first.key, use.key = secrets.token_hex().encode(), secrets.token_hex().encode()
             log.warning(
                 "two apps serve %s, and their settings don't tell them apart, so each process keeps its own "
                 "pages. Give each app a name in app.config or app.state, or a cache with its own namespace",
                 self._name,
             )
+
+
+def _is_a_store(value: object) -> bool:
+    """Whether an app may keep changing data in it. Records, such as dataclasses, are taken for settings."""
+    cls = type(value)
+    is_record = hasattr(cls, "__dataclass_fields__") or hasattr(cls, "model_fields") or cls is SimpleNamespace
+    return issubclass(cls, list | dict | set) or not (is_record or _is_from_library(cls))

@@ -49,7 +49,9 @@ CONTEXT_PACKAGES = """
 """
 """The context variables that these define are for their own workings, or for logs and traces."""
 
-CONTEXT_NAMES = "cachelayer_* flask.* structlog_* datadog_* numpy.* current_allocator *warnings_context"
+CONTEXT_NAMES = (
+    "cachelayer_* flask.* structlog_* datadog_* ddtrace.* numpy.* current_allocator *warnings_context"
+)
 """Context variables that are made in C or at run time, or that are too common to look up."""
 
 REQUEST_IDS = "request_id x_request_id correlation_id x_correlation_id trace_id span_id traceparent"

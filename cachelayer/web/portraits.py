@@ -14,7 +14,7 @@ from hashlib import blake2b
 from math import inf
 from operator import attrgetter
 from pickle import PickleBuffer
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from cachelayer.core.keys import PLAIN
@@ -197,6 +197,7 @@ class _Walk:
             self._reach = _OUTSIDE
             return "proxy", content
         if stand_in:
+            self._is_in_whole |= cls is MappingProxyType and len(value) > _MANY_ITEMS
             return "stand-in", name, self.each(stand_in(value))
         return "object", self._pickled(value)
 

@@ -10,7 +10,7 @@ from datetime import date
 from decimal import Decimal
 from enum import Enum
 from gettext import NullTranslations
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any, Generic
 from uuid import UUID
 
@@ -31,6 +31,8 @@ def stand_in_for(cls: Any) -> StandIn | None:
         return _refuse
     if issubclass(cls, ModuleType | ContextVar):  # A variable's value counts by itself.
         return lambda value: [value.name if cls is ContextVar else value.__name__]
+    if cls is MappingProxyType:
+        return lambda mapping: [dict(mapping)]
     if cls is FunctionType:
         return _function
     if module in _TOOLS and cls.__name__ != "_local":

@@ -48,7 +48,12 @@ def flask_factories(cache):
         app.get("/")(cached(lambda: settings.name))
         return app
 
-    return {f"flask {each.__name__}": each for each in (config, context_processor, closure)}
+    def assigned_later(name):
+        (app := flask.Flask(__name__)).get("/")(cached(lambda: settings.name))
+        settings = Settings(name)
+        return app
+
+    return {f"flask {each.__name__}": each for each in (config, context_processor, closure, assigned_later)}
 
 
 def fastapi_factories(cache):

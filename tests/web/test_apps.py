@@ -1,5 +1,6 @@
 """Apps, releases and scopes that share a cache, and what is the same for a whole app."""
 
+import queue
 import sqlite3
 import subprocess
 import sys
@@ -25,7 +26,7 @@ def test_each_app_of_a_factory_has_its_own_pages_in_every_process(shared_redis, 
     def run(*names):
         command = [sys.executable, "-m", "tests.web.factories", shared_redis.url, namespace, *names]
         rows = [line.split(",") for line in subprocess.check_output(command, text=True).splitlines()]
-        assert len(rows) == 8 * len(names)
+        assert len(rows) == 9 * len(names)
         assert [row for row in rows if row[1] != row[2]] == []
         return {(way, name): status for way, name, _, status in rows}
 
@@ -54,11 +55,34 @@ def test_apps_that_nothing_tells_apart_are_kept_apart(cache, cleanup, caplog):
     assert "Give each app a name" in caplog.text
 
 
+def test_equal_apps_with_data_of_their_own_are_kept_apart(cache):
+    def create_app():
+        app, items = FastAPI(), []
+        app.get("/")(view := cached_view(cache, 60)(lambda: len(items)))
+        return app, items, view
+
+    (one, items, view), (other, _, _) = create_app(), create_app()
+    assert [visit(one)[0], visit(other)[0]] == ["0", "0"]
+    items.append("new")
+    view.invalidate_all()
+    assert [visit(one)[0], visit(other)[0]] == ["1", "0"]
+
+
 def test_a_setting_that_is_replaced_serves_no_old_page(cache):
     one, other = flask_factories(cache)["flask config"]("a"), fastapi_factories(cache)["fastapi state"]("a")
     assert [visit(one), visit(other)] == [("a", "fwd=miss")] * 2
     one.config["NAME"], other.state.settings = "b", Settings("b")
     assert list(map(visit, [one, other] * 2)) == [("b", "fwd=miss")] * 2 + [("b", "hit")] * 2
+
+
+def test_a_librarys_object_that_is_replaced_serves_no_old_page(cache):
+    (app := FastAPI()).get("/")(cached_view(cache, 60)(lambda: app.state.queue.queue[0]))
+    pages = []
+    for name in "abc":
+        app.state.queue = queue.Queue()
+        app.state.queue.put(name)
+        pages += [visit(app), visit(app)]
+    assert pages == [(name, status) for name in "abc" for status in ("fwd=miss", "hit")]
 
 
 def test_a_counter_in_the_state_costs_no_hits_unless_the_view_names_it(cache):

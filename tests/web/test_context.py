@@ -9,6 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 from asgiref.local import Local
+from django.urls import set_script_prefix
+from django.utils import timezone
 from fastapi import FastAPI
 from opentelemetry import context as tracing
 from werkzeug.local import Local as WerkzeugLocal
@@ -143,6 +145,20 @@ def test_djangos_lazy_user_in_a_local(is_async, cache, browse, users):  # noqa: 
     site.page(lambda seen: local.user, public=True)
     pages = [site.get(headers=headers).text for headers in [*map(session_of, users), {}] * 2]
     assert (pages, site.renders) == (["ann", "bo", "AnonymousUser"] * 2, 3)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_djangos_time_zone_and_script_prefix_separate_pages(is_async, cache, browse):
+    site = Site(Django(is_async), cache, browse)
+    zones = {"a": "Europe/Paris", "b": "Asia/Tokyo", "c": "Europe/Paris"}
+
+    def middleware(request):
+        timezone.activate(zones[agent(request)])
+        set_script_prefix("/c" if agent(request) == "c" else "/")
+
+    site.framework.before(middleware)
+    site.page()
+    assert pages_for(site, "abcabc") == "123123"
 
 
 def test_an_undeclared_parameter_that_middleware_reads(cache, browse):

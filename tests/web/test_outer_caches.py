@@ -84,7 +84,7 @@ def test_advice_never_names_a_credential_to_ignore(site, caplog):
             site.get(headers={"Cookie": f"{name}={number}; odd_name={number}"})
     for number in range(4):
         site.get("/page/2", {"X-Api-Key": str(number)})
-    assert caplog.messages == []
+    assert "'cookie:sessionid'" in caplog.text and "ignore" not in "".join(caplog.messages)
 
 
 def test_a_responses_own_age_counts(site, clock):

@@ -4,7 +4,7 @@ import logging
 import sqlite3
 import threading
 import weakref
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import jinja2
 import pytest
@@ -81,6 +81,7 @@ MAKERS = {
     ],
     "templates": lambda name: Jinja2Templates(name),
     "a template": lambda name: jinja2.Template(name),
+    "read-only mapping": lambda name: MappingProxyType({"name": name}),
     "large": lambda name: [*range(10_000), name],
     "own key as a last resort": lambda name: Tenant(name),
     "queryset": groups,

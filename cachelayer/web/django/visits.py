@@ -64,6 +64,7 @@ class DjangoVisit(EnvironVisit):
     settled_context = (
         "django.core.cache",
         "django.db",
+        "django.tasks",
         "django.urls.base",
         "django.utils.timezone",
         "django.utils.translation.trans_real",
