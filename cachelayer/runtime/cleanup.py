@@ -6,6 +6,7 @@ A framework that the app hasn't imported has nothing to release, and isn't impor
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import copy_context
 from typing import Any, TypeVar
 
 from cachelayer.runtime import process
@@ -37,6 +38,9 @@ def task_as_request() -> Iterator[None]:
         return
     from asgiref.sync import AsyncToSync, SyncToAsync, ThreadSensitiveContext
 
+    for variable, value in copy_context().items():
+        if variable.name == "asgiref.local" and type(value) is dict:  # asgiref 3.8 shares it with the caller.
+            variable.set(dict(value))
     AsyncToSync.executors.current = None
     SyncToAsync.thread_sensitive_context.set(context := ThreadSensitiveContext())
     try:

@@ -43,6 +43,8 @@ _life = _Life()
 _next: dict[_Life, _Life] = {}
 _registered: WeakKeyDictionary[object, tuple[Callable[..., None], _Life]] = WeakKeyDictionary()
 """By owner, in order: the way to restart it, and the life in which its state was made."""
+after_each_restart: set[Callable[[], None]] = set()
+"""These may use a server."""
 _inherited: list[object] = []
 _this_thread = threading.local()
 
@@ -70,6 +72,8 @@ def _restart() -> None:
                     (restart if owner is restart else MethodType(restart, owner))(made_in.pid != life.pid)
                     _registered[owner] = restart, life
             _life = life  # Last: until then other threads wait above, and a failure is tried again.
+            for callback in after_each_restart:
+                callback()
         finally:
             life.is_restarting = False
 

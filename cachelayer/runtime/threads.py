@@ -10,6 +10,7 @@ from typing import Any
 from cachelayer.runtime import process
 
 _greenlets: set[Any] = set()
+_for_workers: list[tuple[Callable[[], None], Callable[[], None]]] = []
 
 
 class _Forked(BaseException):
@@ -46,23 +47,22 @@ def _current_greenlet() -> Any:
 
 def leave_to_workers(begin: Callable[[], None], discard: Callable[[], None]) -> None:
     """In a uWSGI master, have each worker call `begin`. Any other process calls `discard` when it exits."""
-    is_waiting = True
-
-    def restart(forked: bool) -> None:
-        nonlocal is_waiting
-        if is_waiting and sys.modules["uwsgi"].worker_id():
-            is_waiting = False
-            atexit.unregister(discard)
-            begin()
-
+    _for_workers.append((begin, discard))
     atexit.register(discard)
-    process.on_restart(restart)
-    _check_after_uwsgi_forks()
+    process.after_each_restart.add(_begin_in_worker)
+    _hook_into_uwsgi()
+
+
+def _begin_in_worker() -> None:
+    while _for_workers and sys.modules["uwsgi"].worker_id():
+        begin, discard = _for_workers.pop(0)
+        atexit.unregister(discard)
+        begin()
 
 
 @cache
-def _check_after_uwsgi_forks() -> None:
-    """Or else a worker restarts at its first use of a cache, as it does if the app replaces this hook."""
+def _hook_into_uwsgi() -> None:
+    """If the app replaces this hook, a worker begins at its first use of a cache instead."""
     uwsgi = sys.modules["uwsgi"]
     earlier = getattr(uwsgi, "post_fork_hook", None)
 
@@ -70,6 +70,7 @@ def _check_after_uwsgi_forks() -> None:
         if earlier:
             earlier()
         process.check()
+        _begin_in_worker()  # With --py-call-uwsgi-fork-hooks, it restarted before it had its id.
 
     if "gevent" not in uwsgi.opt:  # It patches after the hook.
         vars(uwsgi)["post_fork_hook"] = hook

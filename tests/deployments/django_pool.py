@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import count
 
 import django
-from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from asgiref.sync import ThreadSensitiveContext, async_to_sync, sync_to_async
 from django.conf import settings
 from django.db import connection, connections
 
@@ -72,11 +72,22 @@ def flushes():
         check_the_pool_is_full()
 
 
-async def request(work):
+def middleware(view):
+    return async_to_sync(view)()
+
+
+async def request(work, has_middleware=False):
     """As Django's ASGI handler does it."""
+
+    async def view():
+        result = await work
+        await asyncio.sleep(0)  # A refresh begins.
+        await sync_to_async(query)()
+        return result
+
     async with ThreadSensitiveContext():
         try:
-            return await work
+            return await (sync_to_async(middleware)(view) if has_middleware else view())
         finally:
             await sync_to_async(connections.close_all)()
 
@@ -91,9 +102,9 @@ async def async_refreshes():
 
     may_load.set()
     await request(read())
-    for _ in range(5):
+    for has_middleware in [False, True] * 3:
         clock.advance(11), may_load.clear()
-        old = await request(read())
+        old = await request(read(), has_middleware)
         may_load.set()
         while await request(read()) == old:
             await asyncio.sleep(0.005)

@@ -82,8 +82,9 @@ def test_on_memcached(name, tmp_path):
         check_limits_and_writes(site)
 
 
-def test_a_uwsgi_master_runs_no_thread_and_leaves_its_schedules_to_the_workers(server, tmp_path):
-    with Site(uwsgi("--master", app="busy_at_import"), tmp_path, server.url) as site:
+@pytest.mark.parametrize("options", ["--master", "", "--master --py-call-uwsgi-fork-hooks"])
+def test_a_uwsgi_master_runs_no_thread_and_leaves_its_schedules_to_the_workers(server, tmp_path, options):
+    with Site(uwsgi(*options.split(), app="busy_at_import"), tmp_path, server.url) as site:
         (loader,) = site.until(lambda: site.lines("warm loads"))
         threads = site.each("threads_at_import")
         assert int(loader) in threads
@@ -101,6 +102,15 @@ def test_a_respawned_uwsgi_worker_has_nothing_of_the_masters(server, tmp_path):
         assert not set(first) & set(second)
         assert [price for price, _ in second.values()] == ["new", "new"]
         check_values_and_loads(site)
+        assert site.until(lambda: site.lines("warm loads"))
+
+
+def test_a_uwsgi_mule(server, tmp_path):
+    mule = "from tests.deployments import app; app.note('mule', app.profiles()); app.wait_for('the end')"
+    (tmp_path / "mule.py").write_text(mule)
+    with Site(uwsgi("--master", f"--mule={tmp_path}/mule.py"), tmp_path, server.url) as site:
+        check_values_and_loads(site)
+        assert site.until(lambda: site.lines("mule")) == [str(PROFILES)]
 
 
 def test_a_uwsgi_worker_starts_empty_on_memory(tmp_path):
