@@ -33,20 +33,24 @@ class Alarms:
     def _wake_at(self, at: float) -> None:
         with self._lock:
             if self._wakes_at == inf:
-                threads.start(partial(self._ring, self._sooner), "cachelayer-lock")
+                self._thread = threads.start(partial(self._ring, self._sooner), "cachelayer-lock")
             elif at < self._wakes_at:
                 self._sooner.set()
             self._wakes_at = min(self._wakes_at, at)
 
     def cancel(self, alarm: Callable[[], None]) -> bool:
         """False if it has rung."""
-        return self._due.pop(alarm, None) is not None
+        was_due = self._due.pop(alarm, None) is not None
+        if was_due and process.is_uwsgi_master() and not self._due:
+            self._sooner.set()
+            self._thread.join(_IDLE)
+        return was_due
 
     def _ring(self, sooner: threading.Event) -> None:
         sooner.wait(0.01)  # A lock that is taken in a loop would otherwise start a thread each time.
         while sooner is self._sooner:  # A restart leaves the work to a new thread.
             for alarm, at in self._due.copy().items():
-                if at <= time.monotonic() and self.cancel(alarm):
+                if at <= time.monotonic() and self._due.pop(alarm, None) is not None:
                     alarm()
             with self._lock:
                 if not (times := list(self._due.copy().values())):

@@ -6,6 +6,7 @@ import threading
 
 import uwsgi
 
+from cachelayer.traffic import Lock
 from tests.deployments import app
 from tests.deployments.app import wsgi  # noqa: F401
 
@@ -18,6 +19,8 @@ def warm():
 warm.keep_warm()
 app.rows.put("at import", 1)
 asyncio.run(app.cache.aio.set("key", 1, 60))
+with Lock(app.cache, "migrations"):
+    pass
 app.THREADS_AT_IMPORT = threading.active_count()
 if "APP_TAKES_THE_HOOK" in os.environ:
     uwsgi.post_fork_hook = lambda: None
