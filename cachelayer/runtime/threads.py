@@ -5,44 +5,29 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
-from cachelayer.runtime import process
+from cachelayer.runtime import greenlets, process
 
-_greenlets: set[Any] = set()
 _for_workers: list[tuple[Callable[[], None], Callable[[], None]]] = []
-
-
-class _Forked(BaseException):
-    """Ends a green thread in a child. Unlike a real thread, it was copied by the fork."""
 
 
 def start(work: Callable[[], object], name: str) -> threading.Thread:
     """Start a daemon thread. Raises `RuntimeError` if there are too many, or the interpreter is exiting."""
-    thread = threading.Thread(target=_run, args=(work,), name=name, daemon=True)
+    thread = threading.Thread(target=_run, args=(work, process.Owner()), name=name, daemon=True)
     thread.start()
     return thread
 
 
-def _run(work: Callable[[], object]) -> None:
+def _run(work: Callable[[], object], owner: process.Owner) -> None:
     process.note_own_thread()
     thread = threading.current_thread()
-    if greenlet := _current_greenlet():
-        _greenlets.add(greenlet)
     try:
-        work()
-    except _Forked:
-        pass
+        if owner.is_this_process():  # A greenlet can be copied before it begins.
+            with greenlets.only_in_this_process():
+                work()
     finally:
-        _greenlets.discard(greenlet)
         # An ending thread deletes its entry, and fails loudly if a fork or gevent's patch has lost it.
         vars(threading).get("_active", {}).setdefault(threading.get_ident(), thread)
-
-
-def _current_greenlet() -> Any:
-    """None unless threads are gevent's."""
-    monkey = sys.modules.get("gevent.monkey")
-    return sys.modules["gevent"].getcurrent() if monkey and monkey.is_module_patched("threading") else None
 
 
 def leave_to_workers(begin: Callable[[], None], discard: Callable[[], None]) -> None:
@@ -74,11 +59,3 @@ def _hook_into_uwsgi() -> None:
 
     if "gevent" not in uwsgi.opt:  # It patches after the hook.
         vars(uwsgi)["post_fork_hook"] = hook
-
-
-@process.on_restart
-def _end_parents_greenlets(forked: bool) -> None:
-    if forked:
-        for greenlet in _greenlets - {_current_greenlet()}:
-            sys.modules["gevent"].kill(greenlet, _Forked)
-        _greenlets.clear()

@@ -133,5 +133,29 @@ assert cache.stats().errors == 0
 """
 
 
+WOKEN = """
+from gevent import monkey
+
+monkey.patch_all()
+import os, threading, time
+from cachelayer.runtime import threads
+
+woken, wake = [], threading.Event()
+waiters = [threads.start(lambda: (wake.wait(), woken.append(1)), "waiter") for _ in range(3)]
+wake.set()
+if os.fork() == 0:
+    time.sleep(0.01)
+    os._exit(len(woken))
+assert os.wait()[1] == 0
+for waiter in waiters:
+    waiter.join()
+assert len(woken) == 3
+"""
+
+
+def test_greenlets_that_were_about_to_wake_take_no_step_in_a_child(run_program):
+    run_program(WOKEN)
+
+
 def test_the_parents_greenlets_do_not_go_on_in_a_child(run_program, server):
     run_program(GREENLETS, server.url)
