@@ -2,8 +2,8 @@
 
 Everything that can be invalidated has a *name*: a key, a tag, a function, or `EVERYTHING`. Names are
 printable ASCII without spaces, at most 160 bytes. An entry has up to 60,000, among them the keys of the
-entries that it was built on. Each invalidation takes the next *position* in the
-namespace's log. A log that is lost starts again at an unrelated position. All times are seconds.
+entries that it was built on. Each invalidation takes the next *position* in the namespace's log. A log that
+is lost starts again at an unrelated position. All times are seconds.
 """
 
 from abc import ABC, abstractmethod
