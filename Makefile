@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 demo: $(VENV)/base.installed
 	@$(BIN)/cachelayer demo $(if $(URL),--url '$(URL)')
 
-test: $(VENV)/test.installed servers
+test: servers $(VENV)/test.installed
 	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup
 
 lint: $(VENV)/lint.installed
@@ -21,15 +21,15 @@ lint: $(VENV)/lint.installed
 bench: $(VENV)/bench.installed servers
 	$(BIN)/python -m benchmarks $(ONLY)
 
-chaos: $(VENV)/test.installed servers
+chaos: servers $(VENV)/test.installed
 	$(BIN)/pytest -q -m chaos
 	$(BIN)/python -m tests.chaos $(or $(SEED),0) $(ONLY)
 
-soak: $(VENV)/test.installed servers
+soak: servers $(VENV)/test.installed
 	$(BIN)/python -W error -m tests.soak
 
 servers:
-	@sh scripts/install-servers.sh
+	@PYTHON='$(PYTHON)' sh scripts/install-servers.sh
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -36,8 +36,8 @@ class Connection:
             else:
                 self.socket = socket.create_connection(endpoint, server.timeout)
                 self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-                if tls := server.tls():
-                    self.socket = tls.wrap_socket(self.socket, server_hostname=endpoint[0])
+                if server.tls:
+                    self.socket = server.tls.wrap_socket(self.socket, server_hostname=endpoint[0])
             for command in greeting:
                 if isinstance(reply := self.exchange(pack_command(command), 1)[0], Exception):
                     raise reply

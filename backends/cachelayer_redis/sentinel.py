@@ -1,6 +1,5 @@
 """redis+sentinel://host:port,host:port/service/0: whichever server the sentinels call the primary."""
 
-import os
 import threading
 import time
 from collections.abc import Sequence
@@ -42,7 +41,8 @@ class Primary(Server):
                 address.options.get("sentinel_username"), address.options.get("sentinel_password")
             )
             sentinel.login_cure = "check sentinel_username and sentinel_password in the URL's query"
-        self._asking: dict[int, tuple[threading.Lock, list[Connection]]] = {}
+        self._asking = threading.Lock()
+        self._kept: list[Connection] = []
         self._owes_clear = False
         self._ask_from = 0.0
         self.invalidated_at = -_TWO_PRIMARIES_SECONDS
@@ -68,9 +68,9 @@ class Primary(Server):
 
         Once a primary is known, hung sentinels get little time, as they would make heartbeats late.
         """
-        lock, kept = self._asking.setdefault(os.getpid(), (threading.Lock(), []))
+        kept = self._kept
         failure: CacheError = BackendUnavailable(f"{self.name}: a sentinel hangs")
-        with lock:
+        with self._asking:
             for _ in self._sentinels:
                 sentinel, began = self._sentinels[0], time.monotonic()
                 if self.epoch and began < self._ask_from:
@@ -95,7 +95,7 @@ class Primary(Server):
         raise failure
 
     def leave_sentinels(self) -> None:
-        self._asking.pop(os.getpid(), None)
+        self._kept = []
 
     def greeting(self) -> list[Command]:
         if self._owes_clear and self.locate:  # Not for its copies, which are sentinels and replicas.

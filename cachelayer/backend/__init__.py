@@ -368,7 +368,8 @@ class Subscription(ABC):
 class Backend(ABC):
     """One cache's way to a shared tier. Registered by URL scheme in the group `cachelayer.backends`.
 
-    The constructor validates the address, raising `ConfigError`, and doesn't connect.
+    The constructor validates the address, raising `ConfigError`, and doesn't connect. After a fork, or
+    gevent's patch, the cache makes a new backend from the same context.
     """
 
     url_options: tuple[str, ...] = ()
@@ -383,7 +384,7 @@ class Backend(ABC):
 
     @abstractmethod
     def open(self, *, blocking: bool) -> Store:
-        """Make a store for any number of threads or event loops. In a forked child, stores are made anew."""
+        """Make a store for any number of threads or event loops."""
 
     def subscribe(self) -> Subscription | None:
         """Open a feed of messages, if the backend has one. Without one, the log is polled."""

@@ -18,11 +18,11 @@ _SQLITE = "sqlite:///"
 
 
 def journal_opener(engine: Engine, name: str, url: object, accept_loss: object) -> Callable[[], Journals]:
-    """Each process calls the opener once."""
+    """The opener is called again at each restart, and keeps no backend from before it."""
     if not isinstance(accept_loss, bool):
         raise ConfigError("accept_loss must be True or False")
     terms, namespace = JournalTerms(journal_name(name), accept_loss, url is None), engine.settings.namespace
-    backend: Backend = engine.backend
+    make_backend: Callable[[], Backend] | None = None
     if isinstance(url, str) and url.startswith(_SQLITE) and (path := url.removeprefix(_SQLITE)):
         if "?" in path:
             raise ConfigError("an SQLite journal's URL takes no options")
@@ -30,13 +30,15 @@ def journal_opener(engine: Engine, name: str, url: object, accept_loss: object) 
             return partial(_in_sqlite, os.path.abspath(os.path.expanduser(path)), namespace, terms)
     elif isinstance(url, str) and url.startswith(("redis", "unix:")):
         address = read_server_url(url)
-        backend = find_backend(address.scheme)(replace(backend.context, address=address, bus=None))
+        context = replace(engine.backend.context, address=address, bus=None)
+        make_backend = partial(find_backend(address.scheme), context)
     elif url is not None:
         raise ConfigError(
             "journal must be 'sqlite:///relative/path', 'sqlite:////absolute/path' or a Redis URL"
         )
 
     def open_journals() -> Journals:
+        backend = make_backend() if make_backend else engine.backend
         if url != _SQLITE + ":memory:" and (journals := backend.open_journals(terms)):
             return journals
         if not accept_loss:
