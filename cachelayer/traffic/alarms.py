@@ -48,7 +48,8 @@ class Alarms:
 
     def _ring(self, sooner: threading.Event) -> None:
         sooner.wait(0.01)  # A lock that is taken in a loop would otherwise start a thread each time.
-        while sooner is self._sooner:  # A restart leaves the work to a new thread.
+        # A restart leaves the work to a new thread.
+        while sooner is self._sooner and not process.thread_predates_patch():
             for alarm, at in self._due.copy().items():
                 if at <= time.monotonic() and self._due.pop(alarm, None) is not None:
                     alarm()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache, partial
 from importlib.metadata import entry_points
-from typing import Any
+from typing import Any, cast
 
 from cachelayer.backend.threaded import in_threads
 from cachelayer.backend.traffic import Locks, Taken
@@ -102,16 +102,18 @@ class _BesideTheCache(LockServer):
 
 class _OnItsOwn(LockServer):
     def __init__(self, open_locks: Callable[[], Locks]) -> None:
-        no_store: Any = None
-        self._open_locks, self._runtimes = open_locks, (BlockingRuntime(no_store), AsyncioRuntime(no_store))
+        self._open_locks = open_locks
         self._restart(True)
         process.on_restart(self._restart)
         self.clock, self.counts = time.monotonic, Counter()
         self.shortest_ttl = self._locks.shortest_ttl
 
     def _restart(self, forked: bool) -> None:
-        self._locks = locks = self._open_locks()
-        self._awaited = locks if process.is_uwsgi_master() else in_threads(locks)
+        """Each runtime has its connections as its store, so an older thread keeps to the older ones."""
+        self._locks = self._open_locks()
+        locks: Any = self._locks
+        awaited = locks if process.is_uwsgi_master() else in_threads(locks)
+        self._runtimes = BlockingRuntime(locks), AsyncioRuntime(awaited)
         self._watches: dict[bytes, Signal] = {}
 
     @property
@@ -125,12 +127,10 @@ class _OnItsOwn(LockServer):
         return self._runtimes[1]
 
     async def acquire(self, runtime: Runtime, name: bytes, owner: bytes, ttl: int) -> int | Taken:
-        if runtime is self.blocking:
-            return await self._locks.acquire(name, owner, ttl)
-        return await runtime.see_through(self._awaited.acquire(name, owner, ttl))
+        return await runtime.see_through(cast(Locks, runtime.store).acquire(name, owner, ttl))
 
     async def extend(self, runtime: Runtime, name: bytes, owner: bytes, ttl: int) -> bool:
-        return await (self._locks if runtime is self.blocking else self._awaited).extend(name, owner, ttl)
+        return await cast(Locks, runtime.store).extend(name, owner, ttl)
 
     def listening(self, name: bytes) -> AbstractContextManager[Signal]:
         return nullcontext(Signal())

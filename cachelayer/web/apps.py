@@ -106,6 +106,8 @@ class Apps:
         if old and old.parts == parts:
             old.values = use.values
             return old
+        if not old and (first := known.views.setdefault(self, use)) is not use:
+            return first  # Of first requests that overlap, one decides. Its render may change what is read.
         self._keep_apart(use)
         known.views[self] = use
         return use
