@@ -26,7 +26,7 @@ from cachelayer.core.release import release_of
 from cachelayer.core.runtime import Runtime
 from cachelayer.core.stats import sum_up
 from cachelayer.errors import LoadTimeout, Overloaded
-from cachelayer.strategies.identity import fingerprint_of, identify
+from cachelayer.strategies.identity import identify
 from cachelayer.strategies.shielding import Shield
 from cachelayer.traffic.limiter import retry_after_header
 from cachelayer.web import pages
@@ -66,7 +66,8 @@ class View:
     def __init__(self, setup: Setup, view: Callable[..., Any], name: str, is_bound: bool) -> None:
         options, self._setup, self.engine, self.rules = setup.options, setup, setup.engine, setup.rules
         # The URL and the app are in the key, so unlike functions, two views may share a name.
-        identity = identify(view, name if options.name is None else options.name)
+        given = options.key, options.tags, options.policy.when
+        identity = identify(view, name if options.name is None else options.name, given)
         self._arguments = Arguments(setup, view, identity.name, is_bound)
         self._advice = Advice(identity.name)
         policy = options.policy_for(identity.name, borrows=True)
@@ -76,8 +77,7 @@ class View:
         ages = bool(policy.refresh_ahead or policy.grace)
         self._call_type = AgingCall if ages else Call
         self._shield = _PageShield(self.engine, policy, options.cover) if ages or options.fallback else None
-        functions = map(fingerprint_of, (options.key, options.tags, options.policy.when))
-        meaning = options.version, setup.rules.meaning, ages, *functions
+        meaning = options.version, setup.rules.meaning, ages, *(callable(each) or each for each in given)
         self._name = function_name(identity.name)
         release = release_of(self.engine.settings, view)
         self._variant = digest((*identity.fingerprint, freeze(meaning), release, "view"), 6)
