@@ -56,7 +56,7 @@ def main(server):
             Cache(server.url, namespace=(namespace := uuid4().hex), timeout=5) as cache,
             ExitStack() as stack,
         ):
-            store = cache._engine.blocking.store
+            store = cache._engine.shared.blocking_store
             subscribe(server, f"{namespace}:#1:db0", count, stack)
 
             def beat(number, store=store, count=count, position=None):

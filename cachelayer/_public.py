@@ -1,9 +1,7 @@
 """The public names."""
 
 from cachelayer.cache import AsyncCache, Cache
-from cachelayer.core.breaker import CircuitBreaker
-from cachelayer.core.codec import register_type
-from cachelayer.core.loads import add_tags
+from cachelayer.core.dependencies import add_tags
 from cachelayer.core.stats import Stats
 from cachelayer.errors import (
     BackendUnavailable,
@@ -18,9 +16,11 @@ from cachelayer.errors import (
     UncacheableArgument,
     UncacheableValue,
 )
+from cachelayer.serialization.codec import register_type
+from cachelayer.shared.breaker import CircuitBreaker
 from cachelayer.strategies.cached import Explanation
 from cachelayer.strategies.counter import Counter
-from cachelayer.strategies.shielding import Schedule
+from cachelayer.strategies.refresh import Schedule
 from cachelayer.strategies.typed import Cached, CachedBatch
 from cachelayer.strategies.writing.behind import WriteBehind
 from cachelayer.strategies.writing.queue import Backlog, DeadLetter

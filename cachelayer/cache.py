@@ -7,16 +7,16 @@ from copy import copy as shallow_copy
 from typing import Any, ClassVar, Never, Self, TypeVar, Unpack
 
 from cachelayer.backend import EVERYTHING, run
-from cachelayer.config import Options, read_config, resolve
-from cachelayer.core.breaker import Catch, CircuitBreaker
-from cachelayer.core.calls import DEFAULT_LOAD_TIMEOUT, Ttl
-from cachelayer.core.deferred import Held
+from cachelayer.config import CacheOptions, read_config, resolve
+from cachelayer.core.deferred import DeferredBlock
 from cachelayer.core.engine import Engine
 from cachelayer.core.invalidation import invalidate
-from cachelayer.core.link import log
-from cachelayer.core.names import tag_names
-from cachelayer.core.scopes import Scope, frozen_scope
-from cachelayer.core.stats import Stats, collect
+from cachelayer.core.policy import DEFAULT_LOAD_TIMEOUT, Ttl
+from cachelayer.core.stats import Stats
+from cachelayer.logs import log
+from cachelayer.serialization.names import tag_names
+from cachelayer.serialization.scopes import Scope, frozen_scope
+from cachelayer.shared.breaker import Catch, CircuitBreaker
 from cachelayer.strategies import by_key
 from cachelayer.strategies.batch import BatchFunction
 from cachelayer.strategies.cached import CachedFunction
@@ -53,7 +53,7 @@ class Cache:
         url: str | None = None,
         *,
         clock: Callable[[], float] | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[CacheOptions],
     ) -> None:
         global _warned_of_memory
         self._engine = Engine(resolve(url, options), clock or Cache._default_clock[0])
@@ -192,7 +192,7 @@ class Cache:
 
     def stats(self) -> Stats:
         """What this process has done."""
-        return collect(self._engine)
+        return self._engine.stats()
 
     def close(self) -> None:
         """Release the thread and connections. Undelivered invalidations raise `BackendUnavailable`."""
@@ -278,7 +278,7 @@ class Deferred:
         self._engine, self._wait = engine, wait
 
     def __enter__(self) -> None:
-        self._held = Held(self._engine, self._wait)
+        self._held = DeferredBlock(self._engine, self._wait)
 
     def __exit__(self, error: object, *_: object) -> None:
         run(invalidate(self._engine, self._engine.blocking, self._held.end(bool(error)), self._held.wait))

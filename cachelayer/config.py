@@ -19,7 +19,7 @@ from cachelayer.urls import find_backend, parse_url
 _PREFIX = "CACHELAYER_"
 
 
-class Options(TypedDict, total=False):
+class CacheOptions(TypedDict, total=False):
     """The keywords of `Cache`. `Settings` has their defaults."""
 
     namespace: str

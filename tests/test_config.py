@@ -187,7 +187,7 @@ def assert_works(connect, url):
 
 
 def test_a_unix_socket_and_a_database_number(connect, server):
-    assert assert_works(connect, f"unix://{server.socket_path}?db=3")._engine.follower.hears_messages
+    assert assert_works(connect, f"unix://{server.socket_path}?db=3")._engine.shared.listener.hears_messages
     assert list(server.client.info("keyspace")) == ["db3"]
 
 
@@ -250,7 +250,7 @@ def test_tls(connect, cleanup, tmp_path):
     files = "--tls-cert-file", pem, "--tls-key-file", pem, "--tls-ca-cert-file", ca
     cleanup.enter_context(RedisServer("--tls-port", port, *files))
     url = f"rediss://127.0.0.1:{port}?ssl_certfile={pem}"
-    assert assert_works(connect, f"{url}&ssl_ca_certs={ca}")._engine.follower.hears_messages
+    assert assert_works(connect, f"{url}&ssl_ca_certs={ca}")._engine.shared.listener.hears_messages
     with pytest.raises(ConfigError, match="ssl_ca_certs"):
         connect(url).get("key")
 

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from cachelayer import Cache, ConfigError, units
 from cachelayer.backend import Changes, Found, Released, Slot, run
 from cachelayer.backend.partitioned_formats import Lease, stored_names, valid_entry
-from cachelayer.core import codec
-from cachelayer.core.aging import AgingCall
-from cachelayer.core.codec import Codec, Unreadable
+from cachelayer.core.freshness import RefreshableCall
+from cachelayer.serialization import codec
+from cachelayer.serialization.codec import Codec, Unreadable
 from cachelayer.traffic import WaitingRoom
 from cachelayer.traffic.rules import read_rate
 from cachelayer.web import pages
@@ -78,7 +78,7 @@ def test_envelopes(payload):
         with only(Unreadable):
             CODEC.decode(data, SLOT)
         with only(Unreadable):
-            AgingCall(*[None] * 6).open(Found(data, (), 1))
+            RefreshableCall(*[None] * 6).open(Found(data, (), 1))
         assert isinstance(codec.written_at(data), int | None)
 
 

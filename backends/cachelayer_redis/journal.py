@@ -12,8 +12,8 @@ from cachelayer.backend.journal import (
     FLUSHER_LEASE_SECONDS,
     Appended,
     Dead,
-    Entry,
     Journal,
+    JournalEntry,
     Journals,
     JournalTerms,
     Status,
@@ -130,18 +130,19 @@ class RedisJournal(Journal):
         age = (now - (_number(oldest) >> 64)) / 1000 if backlog else 0
         return Status(backlog, _number(oldest), _number(newest), age, dead)
 
-    async def take(self, flusher: bytes, first: int, count: int) -> list[Entry] | None:
+    async def take(self, flusher: bytes, first: int, count: int) -> list[JournalEntry] | None:
         arguments = flusher, _id(first), count, milliseconds(FLUSHER_LEASE_SECONDS)
         if (reply := await self._run(scripts.JOURNAL_TAKE, arguments)) is None:
             return None
         return [
-            Entry(_number(id), key, _number(version or b"0-0"), record) for id, key, version, record in reply
+            JournalEntry(_number(id), key, _number(version or b"0-0"), record)
+            for id, key, version, record in reply
         ]
 
     async def settle(
         self,
         flusher: bytes,
-        taken: Sequence[Entry],
+        taken: Sequence[JournalEntry],
         saved: bool,
         done: Sequence[int],
         error: str | None = None,

@@ -60,7 +60,7 @@ class RedisStore(Store):
             key, tokens = b"%b%b:%b" % (self._values, slot.variant, slot.key), self._tokens
             packed = pack_bytes((b"MGET", key, *[tokens + name for name in slot.names]))
             count = 1
-            if self._wants_ttl or slot.ages:
+            if self._wants_ttl or slot.is_refreshable:
                 packed, count = pack_bytes((b"PTTL", key)) + packed, 2
             replies = await (
                 self._read(packed, count) if self._replicas else self._transport.execute(packed, count)
@@ -80,7 +80,7 @@ class RedisStore(Store):
         if self._read_by_script.isdisjoint([slot.variant for slot in slots]):
             keys = [b"%b%b:%b" % (self._values, slot.variant, slot.key) for slot in slots]
             names = list({name for slot in slots for name in slot.names})
-            wants_ttl = self._wants_ttl or any(slot.ages for slot in slots)
+            wants_ttl = self._wants_ttl or any(slot.is_refreshable for slot in slots)
             commands = [(b"PTTL", key) for key in keys if wants_ttl]
             commands.append((b"MGET", *keys, *[self._tokens + name for name in names]))  # type: ignore[arg-type]
             replies = await self._read(b"".join(map(pack_bytes, commands)), len(commands))

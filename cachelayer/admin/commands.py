@@ -24,8 +24,8 @@ from cachelayer.admin.overview import Json
 from cachelayer.admin.service import Admin
 from cachelayer.cache import Cache
 from cachelayer.config import read_config, resolve
-from cachelayer.core.names import without_secrets
 from cachelayer.errors import BackendUnavailable, CacheError, ConfigError
+from cachelayer.serialization.names import without_secrets
 from cachelayer.strategies.writing.behind import WriteBehind
 from cachelayer.units import to_seconds
 
@@ -58,7 +58,7 @@ class Commands:
             raise ConfigError("memory:// lives inside one process: mount the admin page in that one")
         options["enabled"] = True  # Or `inspect` would find nothing.
         cache = Cache(url, **options)
-        cache._engine.reporter.role = "tool"
+        cache._engine.reporter.is_tool = True
         self._cleanup.callback(_close, cache)
         return Admin(cache)
 
@@ -222,7 +222,7 @@ class Commands:
         running.add_done_callback(lambda _: stop.set())
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        await table._engine.warm_up(table._engine.asyncio)  # So that it answers roll calls.
+        await table._engine.shared.warm_up(table._engine.asyncio)  # So that it answers roll calls.
         shown = None
         while not stop.is_set():
             with suppress(BackendUnavailable):

@@ -57,8 +57,6 @@ class Readings:
     def __init__(self, cache: Cache, all_processes: bool) -> None:
         self._admin, self._all_processes = Admin(cache), all_processes
         self.namespace = self._admin.engine.settings.namespace
-        if all_processes and (reporter := self._admin.engine.reporter).role == "app":
-            reporter.role = "exporter"
         self._lock = Lock()
         self._names: set[str] = set()
         self._totals: dict[Series, float] = defaultdict(float)
@@ -68,7 +66,9 @@ class Readings:
         engine = self._admin.engine
         with self._lock:
             try:
-                reports = self._admin.roll_call() if self._all_processes else [engine.reporter.report(engine)]
+                reports = (
+                    self._admin.request_stats() if self._all_processes else [engine.reporter.report(engine)]
+                )
                 is_up = all(report["is_up"] for report in reports)
             except CacheError:
                 reports, is_up = [], False

@@ -10,12 +10,19 @@ from typing import Any
 from cachelayer.admin.overview import HISTORY, REPORT, Json, overview, parse
 from cachelayer.backend import EVERYTHING, Found, Slot, reaches, run
 from cachelayer.cache import Cache
-from cachelayer.core.aging import AgingCall, Takes
-from cachelayer.core.codec import Unreadable, written_at
+from cachelayer.core.freshness import RefreshableCall, Takes
 from cachelayer.core.invalidation import invalidate_now
-from cachelayer.core.names import CUT_SHORT, ROLL_CALL, describe, function_name, key_name, tag_names
 from cachelayer.core.reporter import HISTORIES, REPORTS, TOOL_HISTORIES, acting_for
 from cachelayer.errors import BackendUnavailable, ConfigError
+from cachelayer.serialization.codec import Unreadable, written_at
+from cachelayer.serialization.names import (
+    CUT_SHORT,
+    STATS_REQUEST,
+    describe,
+    function_name,
+    key_name,
+    tag_names,
+)
 
 _ENTRY = re.compile(r"c(?::(?P<function>[!-~]{1,120})|#[0-9a-f]{32}):[0-9a-f]{32}|k#[0-9a-f]{32}")
 
@@ -33,29 +40,32 @@ class Admin:
 
     def latency(self) -> float:
         began = time.perf_counter()
-        run(self.engine.blocking.store.position())
+        self.engine.shared.ask(lambda store: store.position())
         return time.perf_counter() - began
 
-    def roll_call(self, names: Sequence[bytes] = ()) -> list[Json]:
+    def request_stats(self, names: Sequence[bytes] = ()) -> list[Json]:
         """Invalidate the names, and return the report of each process that has applied that."""
-        engine, store = self.engine, self.engine.blocking.store
+        engine, ask = self.engine, self.engine.shared.ask
         try:
-            before = run(store.position())
+            before = ask(lambda store: store.position())
         except BackendUnavailable:
             run(invalidate_now(engine, engine.blocking, names))  # It is replayed when the server is back.
             raise
-        run(invalidate_now(engine, engine.blocking, [*names, ROLL_CALL], wait=True))
-        reports = {report["id"]: report for report in parse(run(store.notices(REPORTS)), REPORT)}
+        run(invalidate_now(engine, engine.blocking, [*names, STATS_REQUEST], wait=True))
+        reports = {report["id"]: report for report in parse(self._notices(REPORTS), REPORT)}
         current = {id_: report for id_, report in reports.items() if reaches(report["position"], before + 1)}
         if not engine.reporter.is_tool:
             own = engine.reporter.report(engine)
             current[own["id"]] = own
         return list(current.values())
 
+    def _notices(self, board: bytes) -> list[bytes]:
+        return self.engine.shared.ask(lambda store: store.notices(board))
+
     def _histories(self) -> list[Json]:
         engine = self.engine
-        own = engine.reporter.history(engine.follower.leases.process)
-        boards = [run(engine.blocking.store.notices(board)) for board in (HISTORIES, TOOL_HISTORIES)]
+        own = engine.reporter.history(engine.shared.leases.process)
+        boards = map(self._notices, (HISTORIES, TOOL_HISTORIES))
         posted = parse([notice for board in boards for notice in board], HISTORY)
         return [own, *(history for history in posted if history["id"] != own["id"])]
 
@@ -69,7 +79,7 @@ class Admin:
         ]
 
     def state(self) -> Json:
-        reports = self.roll_call()
+        reports = self.request_stats()
         health = {"latency_seconds": self.latency(), "warnings": self.warnings(reports), "at": time.time()}
         return self.about() | health | overview(reports, self._histories())
 
@@ -91,7 +101,7 @@ class Admin:
         if functions:
             known = list(self.cache.stats().functions)
             with suppress(BackendUnavailable):
-                known = [name for report in self.roll_call() for name in report["variants"]]
+                known = [name for report in self.request_stats() for name in report["variants"]]
             for function in functions:
                 names.append(function_name(found := _find_function(function, known)))
                 if found not in known:
@@ -104,7 +114,7 @@ class Admin:
             raise ConfigError("name a tag, a key or a function to invalidate")
         token = acting_for.set(operator)
         try:
-            reports = self.roll_call(names)
+            reports = self.request_stats(names)
         finally:
             acting_for.reset(token)
         return self.about() | {"confirmed": len(reports), "warnings": self.warnings(reports) or warnings}
@@ -116,7 +126,7 @@ class Admin:
             name, function = key.encode(), b"f" + key.encode()[1:-33]
             variants = {
                 variant
-                for report in self.roll_call()
+                for report in self.request_stats()
                 for known, some in report["variants"].items()
                 for variant in some
                 if function_name(known) == function and re.fullmatch("[0-9a-f]{12}", variant)
@@ -124,15 +134,24 @@ class Admin:
             slots += [
                 Slot(name, variant.encode(), (name, EVERYTHING, function), 1) for variant in sorted(variants)
             ]
-        owner, store = self.engine.follower.leases.new_owner(), self.engine.blocking.store
-        answers = [(slot, run(store.claim(slot, owner, 0, 0, True))) for slot in slots]
-        return [self._facts(slot, found) for slot, found in answers if isinstance(found, Found)]
+        claims = [(slot, self.engine.shared.leases.new_owner()) for slot in slots]
+        answers = self.engine.shared.ask(lambda store: store.claim_many(claims, 0, 0, True))
+        for answer in answers:
+            if isinstance(answer, BackendUnavailable):
+                raise answer
+        return [
+            self._facts(slot, found)
+            for slot, found in zip(slots, answers, strict=True)
+            if isinstance(found, Found)
+        ]
 
     def _facts(self, slot: Slot, found: Found) -> Json:
         found.payload = found.payload[: len(found.payload) - len(slot.variant)]
         payload, ttl = found.payload, found.ttl
         try:
-            aging = AgingCall(slot.key, slot.variant, slot.names, 1, self.engine.by_key, None, Takes.ANY)
+            aging = RefreshableCall(
+                slot.key, slot.variant, slot.names, 1, self.engine.by_key, None, Takes.ANY
+            )
             payload, age = aging.open(found)
             ttl = age.expires_in
         except Unreadable:  # It has no stamp.

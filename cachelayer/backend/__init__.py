@@ -136,7 +136,7 @@ class Slot:
     """The names known to cover the entry: `key` first, and `EVERYTHING` among them."""
     shards: int
     """On how many nodes to keep a copy."""
-    ages: ClassVar[bool] = False
+    is_refreshable: ClassVar[bool] = False
     """The entry may be filled again before it expires, and its readers need to know the life left."""
 
     def is_due(self, found: "Found") -> bool:

@@ -24,7 +24,7 @@ class Appended(NamedTuple):
     """Of the key's invalidation, if the journal made one in the same step."""
 
 
-class Entry(NamedTuple):
+class JournalEntry(NamedTuple):
     id: int
     """Above that of every earlier entry."""
     key: bytes
@@ -65,14 +65,14 @@ class Journal(ABC):
     async def status(self) -> Status: ...
 
     @abstractmethod
-    async def take(self, flusher: bytes, first: int, count: int) -> list[Entry] | None:
+    async def take(self, flusher: bytes, first: int, count: int) -> list[JournalEntry] | None:
         """Become or stay the one flusher, and read entries from an id on. None if there is another."""
 
     @abstractmethod
     async def settle(
         self,
         flusher: bytes,
-        taken: Sequence[Entry],
+        taken: Sequence[JournalEntry],
         saved: bool,
         done: Sequence[int],
         error: str | None = None,

@@ -1,13 +1,17 @@
-"""Where `PartitionedStore` keeps tokens: beside the entry, wherever an invalidation goes there anyway.
+"""Where `PartitionedStore` keeps tokens.
 
-A key has two tokens. One is its own entry's. The other is for the entries that depend on it, and can be
-deleted after a new value is in place.
+A key has two. One is its own entry's. The other is for the entries that depend on the key, and can be deleted
+after a new value is in place.
+
+Tokens are beside their entry, except that of a plain key that the entry depends on. That one is in the key's
+own partition, so that a write needs no other node. The entry then has the namespace's token of that partition
+too, since a node that may have missed a write is emptied by deleting that token alone.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
 
-from cachelayer.backend import Refused, any_call_name, is_key, is_plain_key
+from cachelayer.backend import EVERYTHING, Refused, any_call_name, is_key, is_plain_key
 from cachelayer.backend.partitioned_formats import token_keys
 from cachelayer.backend.partitions import Partitions
 
@@ -62,12 +66,9 @@ class Tokens:
         return await self._partitions.delete(_by_partition(sites))
 
     def _sites(self, partition: int, names: Sequence[bytes]) -> list[tuple[int, bytes]]:
-        places = [self._holder(name, partition) if is_plain_key(name) else partition for name in names]
-        return list(zip(places, token_keys(names), strict=True))
-
-    def _holder(self, name: bytes, preferred: int) -> int:
-        holders = self._partitions.holders(name)
-        return preferred if preferred in holders else holders[0]
+        places = [self._partitions.place(name) if is_plain_key(name) else partition for name in names[1:]]
+        sites = list(zip([partition, *places], token_keys(names), strict=True))
+        return sites + [(other, b"t:" + EVERYTHING) for other in sorted(set(places) - {partition})]
 
 
 def _by_partition(sites: list[tuple[int, bytes]]) -> dict[int, list[bytes]]:

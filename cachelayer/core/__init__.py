@@ -1,5 +1,1 @@
-"""The machinery that every strategy shares: keys, values, tiers, flights and invalidation."""
-
-from cachelayer.core.standard_kinds import add_standard_kinds
-
-add_standard_kinds()
+"""The read flow, and the other flows that join the two tiers."""

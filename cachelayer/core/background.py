@@ -6,10 +6,10 @@ from collections.abc import Callable, Hashable
 
 from cachetools import LRUCache
 
-from cachelayer.core.calls import Call
-from cachelayer.core.flights import Outcome
-from cachelayer.core.runtime import Runtime, Signal
+from cachelayer.core.singleflight import Outcome
 from cachelayer.errors import Overloaded
+from cachelayer.local.entries import Call
+from cachelayer.runtime.runtimes import Runtime, Signal
 
 MAX_RUNNING = 64
 _MAX_RESTING = 10_000

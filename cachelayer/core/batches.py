@@ -1,7 +1,7 @@
 """The read flow for many calls that one run of a loader can answer.
 
-It takes the steps of `reading`, each for all the calls at once. It waits for others only when it holds no
-flight or lease, so overlapping batches can't deadlock.
+It takes the steps of `read_through`, each for all the calls at once. It waits for others only when it holds
+no flight or lease, so overlapping batches can't deadlock.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -9,17 +9,18 @@ from functools import partial
 from inspect import isawaitable
 from typing import Any
 
-from cachelayer.backend import Busy, Found, Granted
-from cachelayer.core.calls import Call, Policy, Source
-from cachelayer.core.codec import OtherRelease, Unreadable
 from cachelayer.core.engine import Engine
-from cachelayer.core.flights import Flight, Outcome, next_ticket
-from cachelayer.core.link import BATCH
-from cachelayer.core.loading import Claim, load, load_alone
-from cachelayer.core.loads import current_load
-from cachelayer.core.reading import accept, beside, deliver, look_up_many, may_load, obtain, own_copy
-from cachelayer.core.runtime import Runtime
+from cachelayer.core.loader import load_alone
+from cachelayer.core.outcomes import accept_hit, checkpoint, deliver, own_copy
+from cachelayer.core.policy import Policy
+from cachelayer.core.read_through import Claim, claim_all, load, look_up, obtain, pass_limits
+from cachelayer.core.singleflight import Flight, Outcome, next_ticket
 from cachelayer.errors import BackendUnavailable
+from cachelayer.local.entries import Call, Source
+from cachelayer.runtime.load_context import current_load
+from cachelayer.runtime.runtimes import Runtime
+from cachelayer.serialization.codec import Unreadable
+from cachelayer.shared.health import BATCH
 
 ManyLoader = Callable[[Sequence[Call]], Any]
 """Returns, or awaits, the calls' values in their order."""
@@ -82,7 +83,7 @@ class Batch:
     async def _load_unclaimed(self, calls: list[Call]) -> list[tuple[Call, Flight]]:
         """Load what nobody else is loading. Return the calls that have another flight in this process."""
         engine, runtime, policy = self._engine, self._runtime, self._policy
-        leases = engine.follower.leases
+        leases = engine.shared.leases
         claims, others = [], []
         for call in calls:
             mine = Flight(call, runtime.loop(), policy.load_timeout)
@@ -92,74 +93,62 @@ class Batch:
                 engine.flights.end(mine)
                 self._values[call.local_key] = entry.take()
             else:
-                claims.append(Claim(mine, call, leases.new_owner(), None))
+                claims.append(Claim(mine, call, leases.new_owner()))
         flights = [claim.flight for claim in claims]
-        turn = engine.turn(runtime, policy, flights)
+        permit = engine.permit(runtime, policy, flights)
         try:
             while claims := await self._claim(claims):
-                if await may_load(engine, runtime, claims, policy, turn):
+                if await pass_limits(engine, runtime, claims, policy, permit):
                     loader = partial(self._loader, [claim.call for claim in claims])
-                    outcomes = await load(engine, runtime, claims, policy, loader, turn, many=True)
-                    loaded, claims = list(zip(claims, outcomes, strict=True)), []
-                    for claim, outcome in loaded:
-                        engine.flights.end(claim.flight, outcome)
-                    for claim, outcome in loaded:
-                        self._take(claim.call, outcome)
+                    await load(engine, runtime, claims, policy, loader, permit, is_batch=True)
+                    loaded, claims = claims, []
+                    self._finish(loaded)
         except BaseException:
             for claim in claims:
-                leases.abandon(claim.owner, claim.call, not engine.link.down)
+                leases.abandon(claim.owner, claim.call, not engine.shared.health.down)
             raise
         finally:
-            if turn:
-                turn.end()
+            if permit:
+                permit.end()
             for flight in flights:
                 engine.flights.end(flight)
         return others
 
     async def _claim(self, claims: list[Claim]) -> list[Claim]:
         """Return those to load now, and end the flights of the rest."""
-        to_load: list[Claim] = []
         for start in range(0, len(claims), BATCH):
-            to_load += await self._claim_some(claims[start : start + BATCH], look=True)
-        return to_load
+            await claim_all(
+                self._engine, self._runtime, claims[start : start + BATCH], self._policy.load_timeout
+            )
+        self._finish([claim for claim in claims if claim.outcome or claim.busy])
+        return [claim for claim in claims if not (claim.outcome or claim.busy)]
 
-    async def _claim_some(self, claims: list[Claim], look: bool) -> list[Claim]:
-        engine, timeout, leases = self._engine, self._policy.load_timeout, self._engine.follower.leases
-        ticket, mark, sent = next_ticket(), engine.local.mark, engine.clock()
-        answers: Sequence[Found | Granted | Busy | BackendUnavailable]
+    def _finish(self, claims: list[Claim]) -> None:
+        for claim in claims:
+            self._engine.flights.end(claim.flight, claim.outcome)
+        for claim in claims:  # Only now, as an error is raised here.
+            if claim.outcome:
+                self._take(claim.call, claim.outcome)
+
+
+async def look_up_many(engine: Engine, runtime: Runtime, calls: list[Call]) -> list[Outcome | None]:
+    """`look_up` for each call, in one round trip for each thousand."""
+    outcomes: list[Outcome | None] = []
+    for start in range(0, len(calls), BATCH):
+        some = calls[start : start + BATCH]
         try:
-            await engine.link.clear_the_way(self._runtime)
-            slots = [(claim.call, claim.owner) for claim in claims]
-            answers = await self._runtime.store.claim_many(slots, leases.first_term(timeout), timeout, look)
-        except BackendUnavailable as error:
-            engine.link.failed(error)
-            answers = [error] * len(claims)
-        to_load: list[Claim] = []
-        moved: list[Claim] = []
-        unreadable: list[Claim] = []
-        for claim, answer in zip(claims, answers, strict=True):
-            claim.lease, claim.flight.claimed = answer if isinstance(answer, Granted) else None, ticket
-            claim.mark = mark
-            if isinstance(answer, Busy):
-                engine.flights.end(claim.flight)
-            elif isinstance(answer, Found):
-                try:
-                    outcome = accept(engine, claim.call, answer, ticket, mark, sent)
-                except OtherRelease as other:
-                    is_first = claim.call is claim.flight.slot
-                    claim.call = beside(claim.call, other) if is_first else claim.call
-                    (moved if is_first else unreadable).append(claim)
-                except Unreadable:
-                    unreadable.append(claim)
-                else:
-                    engine.flights.end(claim.flight, outcome)
-                    self._take(claim.call, outcome)
-            else:
-                to_load.append(claim)
-        for again, look in ((moved, True), (unreadable, False)):
-            if again:
-                to_load += await self._claim_some(again, look)
-        return to_load
+            async with engine.shared.session(runtime) as store:
+                before = checkpoint(engine)
+                answers = await store.read_many(some)
+        except BackendUnavailable:
+            outcomes += [None] * len(some)
+            continue
+        for call, found in zip(some, answers, strict=True):
+            try:
+                outcomes.append(accept_hit(engine, call, found, before) if found else None)
+            except Unreadable:
+                outcomes.append(await look_up(engine, runtime, call))
+    return outcomes
 
 
 def _is_inside_a_load_of(source: Source) -> bool:

@@ -8,10 +8,10 @@ from cachelayer.runtime import process
 
 MAX_HELD = 100_000
 
-_innermost: ContextVar["Held | None"] = ContextVar("cachelayer_deferred", default=None)
+_innermost: ContextVar["DeferredBlock | None"] = ContextVar("cachelayer_deferred", default=None)
 
 
-class Held:
+class DeferredBlock:
     """What one `deferred` block has gathered."""
 
     def __init__(self, cache: object, wait: bool) -> None:
@@ -37,12 +37,12 @@ class Held:
             _innermost.set(self._outer)
         if failed:
             self._names |= self._written
-        elif outer := held_for(cache):
+        elif outer := deferred_block(cache):
             outer.note_written(self._written)
         return list(self._names) or [BARRIER] * bool(self.wait and self._written)
 
 
-def held_for(cache: object) -> Held | None:
+def deferred_block(cache: object) -> DeferredBlock | None:
     held = _innermost.get()
     # A forked child never ends its parent's block.
     while held and not (held._cache is cache and held._owner.is_this_process()):

@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from cachelayer.backend import any_call_name, reaches
-from cachelayer.core.calls import Call
+from cachelayer.backend import Store, any_call_name, reaches
 from cachelayer.core.engine import Engine
-from cachelayer.core.loads import Load
-from cachelayer.core.local import UNVOUCHED
-from cachelayer.core.names import MAX_TAGS
-from cachelayer.core.runtime import Runtime
+from cachelayer.local.entries import Call
+from cachelayer.local.tier import LOCAL_ONLY
+from cachelayer.runtime.load_context import Load, current_load
+from cachelayer.serialization.names import MAX_TAGS, tag_names
 
 MAX_DEPENDENCIES = 50_000
 MAX_CALLS_OF_A_FUNCTION = 10_000
@@ -17,12 +16,19 @@ MAX_RECURSIVE_CALLS = 100
 _FEW_CALLS = 10
 
 
+def add_tags(*tags: str) -> None:
+    """Inside a loader, add tags that are known only from the data. Elsewhere it has no effect."""
+    names = tag_names(tags)
+    if load := current_load():
+        load.inherited.update(names)
+
+
 def dependencies(load: Load, calls: Sequence[Call]) -> set[bytes]:
     """Many calls of one function become "any call of it".
 
     Otherwise the names would grow with the square of a recursion's depth, or of a batch's size.
     """
-    names = (load.inherited | load.missed) - {UNVOUCHED}
+    names = (load.inherited | load.missed) - {LOCAL_ONLY}
     if len(names) <= _FEW_CALLS:
         return names
     functions = {name: any_call for name in names if (any_call := any_call_name(name))}
@@ -40,7 +46,7 @@ def most_dependencies(calls: Sequence[Call]) -> int:
 
 async def last_sound_position(
     engine: Engine,
-    runtime: Runtime,
+    store: Store,
     load: Load,
     call: Call,
     names: Collection[bytes],
@@ -62,7 +68,7 @@ async def last_sound_position(
         since = applied
     if all(reaches(since, position) for position in own_writes.values()):
         return since
-    changes = await runtime.store.changes_since(since)
+    changes = await store.changes_since(since)
     if changes.positions is None:
         return since
     logged = changes.positions.keys() & names

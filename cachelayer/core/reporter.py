@@ -1,7 +1,7 @@
 """What a process tells operators, on two boards of the server.
 
-Its figures cost nothing until somebody asks, by invalidating the name `ROLL_CALL`. Each process posts them
-before it acknowledges that, so whoever has waited for the invalidation finds them all.
+Its figures cost nothing until somebody asks, by invalidating the name `STATS_REQUEST`. Each process posts
+them before it acknowledges that, so whoever has waited for the invalidation finds them all.
 """
 
 import json
@@ -16,16 +16,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from math import inf
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from cachelayer.backend import BARRIER, Log, Refused, run
-from cachelayer.core.names import ROLL_CALL, describe
-from cachelayer.core.stats import Stats, collect
+from cachelayer.core.stats import Stats
 from cachelayer.errors import CacheError
 from cachelayer.runtime import threads
-
-if TYPE_CHECKING:
-    from cachelayer.core.engine import Engine
+from cachelayer.serialization.names import STATS_REQUEST, describe
 
 REPORTS, HISTORIES, TOOL_HISTORIES = b"reports1", b"histories1", b"tools1"
 MAX_REPORTED_FUNCTIONS = 500
@@ -38,7 +35,7 @@ _PARTS_PATIENCE = 0.25
 acting_for: ContextVar[str | None] = ContextVar("cachelayer_operator", default=None)
 
 
-class Figures(NamedTuple):
+class Metrics(NamedTuple):
     kind: str
     name: str
     counts: dict[str, float]
@@ -50,12 +47,25 @@ class Figures(NamedTuple):
 class Part(Protocol):
     """Something built on a cache that has figures of its own."""
 
-    def figures(self) -> Figures: ...
+    def figures(self) -> Metrics: ...
+
+
+class Reported(Protocol):
+    """The cache that a reporter speaks for."""
+
+    def stats(self) -> Stats: ...
+    def status(self) -> dict[str, Any]: ...
+    def current_parts(self) -> list[Part]: ...
 
 
 class Reporter:
-    def __init__(self, engine: "Engine", role: Literal["app", "exporter", "tool"] = "app") -> None:
-        self._engine = weakref.ref(engine)  # The follower holds this.
+    def __init__(self, engine: Reported) -> None:
+        self._engine = weakref.ref(engine)  # The listener's thread holds the reporter.
+        self.is_tool = False
+        """This process is the command line, and no part of the app."""
+        self.reset()
+
+    def reset(self) -> None:
         self._started = time.time()
         self._events: deque[Any] = deque(maxlen=_EVENTS)
         self._entry_events: deque[Any] = deque(maxlen=_EVENTS)
@@ -63,19 +73,9 @@ class Reporter:
         self._history_posted = -inf
         self._asking_parts: threading.Thread | None = None
         self.is_asked = self.has_news = False
-        self.role = role
-
-    @property
-    def is_tool(self) -> bool:
-        """Whether this process only watches the cache. An exporter may also be one of the app's."""
-        if self.role == "exporter" and (engine := self._engine()):
-            return not (
-                engine.functions or engine.by_key.loads or engine.by_key.shared_hits or engine.by_key.table
-            )
-        return self.role == "tool"
 
     def note_invalidation(self, names: Sequence[bytes]) -> None:
-        if names := [name for name in names if name not in (ROLL_CALL, BARRIER)]:
+        if names := [name for name in names if name not in (STATS_REQUEST, BARRIER)]:
             operator = acting_for.get()
             is_of_entries = names[0].startswith((b"k", b"c")) and not operator
             event = time.time(), operator, names[:_NAMES_PER_EVENT], len(names)
@@ -118,33 +118,21 @@ class Reporter:
         ]
         return {"id": process.decode(), "is_tool": self.is_tool, "events": events}
 
-    def report(self, engine: "Engine") -> dict[str, Any]:
-        stats, variants = collect(engine), dict[str, list[str]]()
-        with engine.lock:
-            for name, variant, _ in engine.functions:
-                variants.setdefault(name, []).append(variant.decode())
+    def report(self, engine: Reported) -> dict[str, Any]:
+        stats = engine.stats()
         busiest = sorted(stats.functions.items(), key=lambda pair: -_reads(pair[1]))[:MAX_REPORTED_FUNCTIONS]
-        return {
-            "id": engine.follower.leases.process.decode(),
+        return engine.status() | {
             "process": _whoami(),
             "started": self._started,
-            "position": engine.local.position,
-            "hears_messages": engine.follower.hears_messages,
-            "max_staleness": engine.settings.max_staleness,
-            "enabled": engine.is_on,
-            "is_up": not engine.link.down,
-            "undelivered": len(engine.link.undelivered),
             "total": _counters(stats),
             "functions": {name: _counters(each) for name, each in busiest},
-            "variants": variants,
             "hot_keys": [(*describe(name.encode()), reads) for name, reads in stats.hot_keys],
             "parts": self._parts(engine),
         }
 
-    def _parts(self, engine: "Engine") -> list[Figures]:
+    def _parts(self, engine: Reported) -> list[Metrics]:
         """They may ask another server, for which heartbeats mustn't wait long."""
-        with engine.lock:
-            parts, found = list(engine.parts), []
+        parts, found = engine.current_parts(), []
 
         def ask() -> None:
             for part in parts:

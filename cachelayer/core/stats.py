@@ -3,13 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
-from cachelayer.core.calls import Source
-from cachelayer.core.local import Entry
-
-if TYPE_CHECKING:
-    from cachelayer.core.engine import Engine
+from cachelayer.local.entries import Entry, Source
+from cachelayer.local.hot_keys import HotKeys
 
 
 @dataclass(frozen=True)
@@ -38,16 +34,15 @@ class Stats:
     """For a whole cache, the ten most read keys, each with an estimate of its recent reads."""
 
 
-def collect(engine: "Engine") -> Stats:
-    with engine.lock:
-        sources = [source for source, _ in engine.functions.values()]
+def collect(sources: list[Source], by_key: Source, hot: HotKeys, server_errors: int) -> Stats:
+    """For a whole cache, from the sources of its functions and of its keys."""
     by_name = defaultdict(list)
     for source in sources:
         by_name[source.name].append(source)
     functions = {name: sum_up(group) for name, group in by_name.items()}
-    sources.append(engine.by_key)
-    total, hot_keys = sum_up(sources), engine.hot_keys.hottest(_entries(sources))
-    return replace(total, errors=total.errors + engine.link.errors, functions=functions, hot_keys=hot_keys)
+    sources = [*sources, by_key]
+    total, hot_keys = sum_up(sources), hot.hottest(_entries(sources))
+    return replace(total, errors=total.errors + server_errors, functions=functions, hot_keys=hot_keys)
 
 
 def _entries(sources: list[Source]) -> list[Entry]:

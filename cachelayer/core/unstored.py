@@ -1,9 +1,9 @@
 """Results that should have been stored, and weren't: each is counted, and the log says why."""
 
 from cachelayer.backend import Write
-from cachelayer.core.calls import Source
 from cachelayer.core.engine import Engine
-from cachelayer.core.flights import Outcome
+from cachelayer.core.singleflight import Outcome
+from cachelayer.local.entries import Source
 
 
 def within_limit(engine: Engine, write: Write) -> Write:
@@ -15,12 +15,12 @@ def within_limit(engine: Engine, write: Write) -> Write:
 def note_unstored(engine: Engine, source: Source, reason: str, problem: str, *details: object) -> None:
     source.bypassed[reason] += 1
     whose = f"a result of {source.name}".replace("%", "%%") if source.name else "a key's value"
-    engine.link.warn(f"not storing on %s {whose}: {problem}", *details)
+    engine.shared.health.warn(f"not storing on %s {whose}: {problem}", *details)
 
 
 def note_refusal(engine: Engine, source: Source, write: Write, outcome: Outcome) -> None:
     """Call after a write, once the local tier has had its turn."""
-    if outcome.entry and engine.follower.inline:  # No other process is missing it.
+    if outcome.entry and engine.shared.listener.inline:  # No other process is missing it.
         return
     if write.refusal == "too-large":
         problem = "%s bytes are more than one entry may take there. Cache a smaller result, or its parts"

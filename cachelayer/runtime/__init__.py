@@ -1,1 +1,1 @@
-"""The life of a process: forks, green threads and the threads that run the app's code."""
+"""Sync and async callers, and the life of a process: forks, green threads and exit."""

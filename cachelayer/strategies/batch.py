@@ -11,13 +11,13 @@ from typing import Any
 
 from cachelayer.backend import run
 from cachelayer.core.batches import Batch
-from cachelayer.core.calls import Call
 from cachelayer.core.engine import Engine
-from cachelayer.core.keys import PLAIN, freeze_argument
-from cachelayer.core.runtime import Runtime
 from cachelayer.errors import ConfigError, UncacheableArgument, UncacheableValue
+from cachelayer.local.entries import Call
+from cachelayer.runtime.runtimes import Runtime
+from cachelayer.serialization.keys import PLAIN, freeze_argument
 from cachelayer.strategies.cached import CachedFunction
-from cachelayer.strategies.options import Options
+from cachelayer.strategies.options import DecoratorOptions
 from cachelayer.strategies.parameters import Arguments
 from cachelayer.strategies.tagging import Tags
 from cachelayer.units import Duration, to_seconds
@@ -32,7 +32,7 @@ class BatchFunction(CachedFunction):
         self,
         engine: Engine,
         function: Callable[..., Any],
-        options: Options,
+        options: DecoratorOptions,
         over: str | None,
         absent_ttl: Duration | None,
     ) -> None:
@@ -48,7 +48,7 @@ class BatchFunction(CachedFunction):
             borrows=True,
         )
 
-    def _tags(self, options: Options) -> Tags:
+    def _tags(self, options: DecoratorOptions) -> Tags:
         """Find the parameter with the ids, which a template may call `id`."""
         keyed, name = self._keying.keyed, self._parameters.function_name
         plain = [p.name for p in keyed if p.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)]

@@ -4,18 +4,20 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from cachelayer.backend import BARRIER, EVERYTHING, Write
-from cachelayer.core import loads
-from cachelayer.core.calls import Call, Policy, Ttl, read_ttl
+from cachelayer.core.batches import look_up_many
 from cachelayer.core.engine import Engine
-from cachelayer.core.flights import Outcome
 from cachelayer.core.invalidation import invalidate, invalidate_now, overwrite
-from cachelayer.core.keys import PLAIN, declared, freeze_argument, named_and_variant
-from cachelayer.core.names import check_entry_tags, key_name, tag_name
-from cachelayer.core.reading import look_up, look_up_many, read
-from cachelayer.core.runtime import Runtime
-from cachelayer.core.scopes import Scope
+from cachelayer.core.policy import Policy, Ttl, read_ttl
+from cachelayer.core.read_through import look_up, read
+from cachelayer.core.singleflight import Outcome
 from cachelayer.core.unstored import within_limit
 from cachelayer.errors import BackendUnavailable, ConfigError, UncacheableArgument
+from cachelayer.local.entries import Call
+from cachelayer.runtime import load_context
+from cachelayer.runtime.runtimes import Runtime
+from cachelayer.serialization.keys import PLAIN, declared, freeze_argument, named_and_variant
+from cachelayer.serialization.names import check_entry_tags, key_name, tag_name
+from cachelayer.serialization.scopes import Scope
 
 _SCOPED = "scoped"
 """Stands where another frozen key has its type."""
@@ -64,16 +66,16 @@ def listed(keys: Iterable[Any]) -> Iterable[Any]:
 
 async def get(engine: Engine, runtime: Runtime, frozen: Hashable, default: Any) -> Any:
     outcome = await look_up(engine, runtime, call := call_for(engine, frozen))
-    if loads.running:
+    if load_context.running:
         _note_read(call, outcome)
     return outcome.value if outcome else default
 
 
 def _note_read(call: Call, outcome: Outcome | None) -> None:
     if outcome:
-        loads.inherit(outcome.names)
+        load_context.inherit(outcome.names)
     else:
-        loads.note_miss(call.names)
+        load_context.note_miss(call.names)
 
 
 async def get_many(
@@ -94,7 +96,7 @@ async def get_many(
             missing.append((index, call_for(engine, frozen)))
     outcomes = await look_up_many(engine, runtime, [call for _, call in missing])
     for (index, call), outcome in zip(missing, outcomes, strict=True):
-        if loads.running:
+        if load_context.running:
             _note_read(call, outcome)
         if outcome:
             values[index] = outcome.value

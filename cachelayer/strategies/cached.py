@@ -6,28 +6,29 @@ from collections.abc import Callable, Coroutine, Hashable
 from dataclasses import dataclass
 from typing import Any, cast
 
-from cachelayer.backend import EVERYTHING, run
-from cachelayer.core.aging import AgingCall
-from cachelayer.core.calls import Call, Source
+from cachelayer.backend import run
 from cachelayer.core.engine import Engine
+from cachelayer.core.freshness import RefreshableCall
 from cachelayer.core.invalidation import invalidate
-from cachelayer.core.keys import declared, digest, freeze, named_and_variant
-from cachelayer.core.loading import reload
-from cachelayer.core.names import call_name, function_name, tag_name
-from cachelayer.core.reading import read
-from cachelayer.core.release import release_of
-from cachelayer.core.runtime import Runtime
-from cachelayer.core.scopes import frozen_scope
+from cachelayer.core.read_through import read
+from cachelayer.core.reload import reload
 from cachelayer.core.stats import Stats, sum_up
 from cachelayer.errors import ConfigError
+from cachelayer.local.entries import Call, Source
+from cachelayer.release.fingerprint import release_of
+from cachelayer.runtime.runtimes import Runtime
+from cachelayer.serialization.keys import freeze
+from cachelayer.serialization.names import tag_name
+from cachelayer.serialization.scopes import frozen_scope
 from cachelayer.strategies.identity import Identity, identify, name_of
 from cachelayer.strategies.keying import Keying
+from cachelayer.strategies.keyspace import Keyspace
 from cachelayer.strategies.lru_interface import lru_interface
 from cachelayer.strategies.methods import Method
-from cachelayer.strategies.options import BARE_DECORATOR, Options, is_async
+from cachelayer.strategies.options import BARE_DECORATOR, DecoratorOptions, is_async
 from cachelayer.strategies.parameters import Arguments, Parameters
-from cachelayer.strategies.pinning import pinned
-from cachelayer.strategies.shielding import Schedule, Shield
+from cachelayer.strategies.refresh import Refresher, Schedule
+from cachelayer.strategies.snapshot_arguments import snapshot_arguments
 from cachelayer.strategies.stacked import is_stacked, stacked_look_up, wrap_stacked
 from cachelayer.strategies.tagging import Tags, make_tagger
 from cachelayer.strategies.wrapper import compile_wrapper
@@ -58,13 +59,13 @@ class CachedFunction:
         self,
         engine: Engine,
         function: Callable[..., Any],
-        options: Options,
+        options: DecoratorOptions,
     ) -> None:
         self._is_static = isinstance(function, staticmethod)
         function = function.__func__ if isinstance(function, staticmethod) else function
         _check_cacheable(function)
         name, key = name_of(function, options.name), options.key
-        self._engine, self._function, self._shards = engine, function, options.shards
+        self._engine, self._function = engine, function
         self._is_async = is_async(function)
         self._parameters = Parameters(function, name)
         scope = frozen_scope(engine.settings.scope.of_results)
@@ -72,27 +73,27 @@ class CachedFunction:
         tags = self._tags(options)
         self._tagger = make_tagger(keying, tags) if tags else None
         self._policy = policy = options.policy_for(name, borrows=bool(keying.ignored or key))
-        ages = bool(policy.refresh_ahead or policy.grace)
-        self._call_type = AgingCall if ages else Call
-        self._shield = Shield(engine, policy, options.cover) if ages or options.fallback else None
+        needs_refresher = policy.is_refreshable or options.fallback
+        self._refresher = Refresher(engine, policy, options.stale) if needs_refresher else None
         self._fallback = None
         if options.fallback:
             if is_async(options.fallback) and not self._is_async:
                 raise ConfigError(f"{name} isn't async, so its fallback can't be")
             self._fallback, _ = self._parameters.adapt(options.fallback, "fallback")
-        self._name = function_name(name)
         self._look_up = stacked_look_up(function, keying) if is_stacked(function) else keying.look_up
         self._has_facet = is_stacked(function) or keying.has_facet
         # Entries made under other options can't be trusted to mean the same.
         given = key, tags, policy.when
         identity = identify(function, options.name, given, [parameter.name for parameter in keying.keyed])
-        meaning = options.version, keying.ignored, ages, *(callable(option) or option for option in given)
+        meaning = options.version, keying.ignored, *(callable(option) or option for option in given)
         release = release_of(engine.settings, function)
-        self._variant = digest((*identity.fingerprint, freeze(meaning), release, self._kind), 6)
-        self._source, earlier = engine.register(Source(name, options.copy), self._variant, identity)
-        identity.check_same(cast(Identity, earlier))
+        fingerprint = *identity.fingerprint, freeze(meaning), release, self._kind
+        source = Source(name, options.copy)
+        self._keyspace = keyspace = Keyspace(engine, source, policy, fingerprint, identity, options.shards)
+        self._source = keyspace.source
+        identity.check_same(cast(Identity, keyspace.first_identity))
 
-    def _tags(self, options: Options) -> Tags:
+    def _tags(self, options: DecoratorOptions) -> Tags:
         return options.tags
 
     def decorate(self) -> Any:
@@ -107,7 +108,7 @@ class CachedFunction:
     def _dress(self, wrapper: Callable[..., Any]) -> Any:
         is_class = isinstance(self._function, type)  # Its attributes are for its instances.
         functools.update_wrapper(wrapper, self._function, updated=() if is_class else ("__dict__",))
-        vars(wrapper).update(self._extras(), **lru_interface(self._engine, self._source, self._name))
+        vars(wrapper).update(self._extras(), **lru_interface(self._engine, self._source, self._keyspace.name))
         if self._is_static:
             return staticmethod(wrapper)
         return Method(wrapper, self._extras) if self._parameters.owner == "instance" else wrapper
@@ -125,12 +126,10 @@ class CachedFunction:
             keys = [
                 key for keywords in spellings for key in self._keys(keying.bind(instance, args, keywords))
             ]
-            return await invalidate(
-                engine, runtime, [call_name(self._name, declared(key)) for key in keys], wait
-            )
+            return await invalidate(engine, runtime, [self._keyspace.name_of(key) for key in keys], wait)
 
         async def invalidate_all(runtime: Runtime, /, *, wait: bool = False) -> bool:
-            return await invalidate(engine, runtime, [self._name], wait)
+            return await invalidate(engine, runtime, [self._keyspace.name], wait)
 
         async def refresh(runtime: Runtime, /, *args: Any, **kwargs: Any) -> Any:
             key, arguments = self._look_up(instance + args, kwargs)
@@ -138,16 +137,18 @@ class CachedFunction:
             return await reload(engine, runtime, self._call(key, arguments), self._policy, loader)
 
         def keep_warm(*args: Any, **kwargs: Any) -> Schedule:
-            if not (self._shield and self._policy.refresh_ahead):
+            if not (self._refresher and self._policy.refresh_ahead):
                 raise ConfigError(f"keep_warm needs refresh_ahead on {self._source.name}, such as 0.8")
             key, arguments = self._look_up(instance + args, kwargs)
-            call = cast(AgingCall, self._call(key, arguments))
+            call = cast(RefreshableCall, self._call(key, arguments))
             loader = self._pinned(
                 key, arguments, functools.partial(self._function, *instance, *args, **kwargs)
             )
             if self._is_async:
                 engine.asyncio.loop()  # Raises if none is running.
-            return self._shield.keep_warm(engine.asyncio if self._is_async else engine.blocking, call, loader)
+            return self._refresher.keep_warm(
+                engine.asyncio if self._is_async else engine.blocking, call, loader
+            )
 
         def explain(*args: Any, **kwargs: Any) -> Explanation:
             return self._explain(keying.bind(instance, args, kwargs))
@@ -187,30 +188,22 @@ class CachedFunction:
         self, runtime: Runtime, key: Hashable, arguments: Arguments, given: Callable[[], Any] | None
     ) -> Coroutine[Any, Any, Any]:
         call, loader = self._call(key, arguments), given or self._loader(arguments)
-        if self._shield is None:
+        if self._refresher is None:
             return read(self._engine, runtime, call, self._policy, loader)
         pin = functools.partial(self._pinned, key, arguments, given)
-        return self._shield.read(
+        return self._refresher.read(
             runtime, call, loader, pin, self._fallback and functools.partial(self._fallback, arguments)
         )
 
     def _pinned(self, key: Hashable, arguments: Arguments, given: Any) -> Callable[[], Any]:
         """`given` is the call as the caller made it, if a decorator below minds."""
         call = given or self._parameters.call(functools.partial(functools.partial, self._function), arguments)
-        return pinned(call, key, self._look_up, not self._policy.borrows, self._source.name)
+        return snapshot_arguments(call, key, self._look_up, not self._policy.borrows, self._source.name)
 
     def _call(self, local_key: Any, arguments: Arguments) -> Call:
-        """A facet, such as the scope, tells values apart without hiding them from an invalidation."""
-        key, variant = local_key, self._variant
-        if self._has_facet:
-            key, facet = local_key
-            variant = digest((variant, freeze(facet)), 6)
-        named, variant = named_and_variant(key, variant)
-        name = call_name(self._name, named)
-        names: tuple[bytes, ...] = (name, EVERYTHING, self._name)
-        if self._tagger:
-            names = (*names, *map(tag_name, self._tagger(arguments)))
-        return self._call_type(name, variant, names, self._shards, self._source, local_key)
+        key, facet = local_key if self._has_facet else (local_key, None)
+        tags = map(tag_name, self._tagger(arguments)) if self._tagger else ()
+        return self._keyspace.call(local_key, key, facet, tags)
 
     def _loader(self, arguments: Arguments) -> Callable[[], Any]:
         if self._parameters.all_positional:
@@ -219,12 +212,12 @@ class CachedFunction:
 
     def _explain(self, arguments: Arguments) -> Explanation:
         keying, values = self._keying, self._parameters.by_name(arguments)
-        key = call_name(self._name, declared(keying.local_key(arguments)))
+        key = self._keyspace.name_of(keying.local_key(arguments))
         left = self._engine.local.expiry(self._source, key) - self._engine.clock()
         return Explanation(
             function=self._source.name,
             key=key.decode(),
-            fingerprint=self._variant.decode(),
+            fingerprint=self._keyspace.variant.decode(),
             arguments={parameter.name: values[parameter.name] for parameter in keying.keyed},
             ignored=tuple(keying.ignored),
             tags=tuple(self._tagger(arguments)) if self._tagger else (),

@@ -3,18 +3,15 @@
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from cachelayer.backend import Store, run
-from cachelayer.core.engine import Engine
-from cachelayer.core.names import counter_name
-from cachelayer.core.runtime import Runtime
+from cachelayer.core.engine import CacheLike, Engine
 from cachelayer.errors import BackendUnavailable, ConfigError
+from cachelayer.runtime.runtimes import Runtime
+from cachelayer.serialization.names import counter_name
 from cachelayer.units import to_shards
-
-if TYPE_CHECKING:
-    from cachelayer.cache import Cache
 
 T = TypeVar("T")
 
@@ -32,16 +29,16 @@ class Counter:
     A server that may evict it, as Memcached does, is refused with `ConfigError` unless `accept_loss=True`.
     """
 
-    def __init__(self, cache: "Cache", name: str, *, shards: int = 8, accept_loss: bool = False) -> None:
+    def __init__(self, cache: CacheLike, name: str, *, shards: int = 8, accept_loss: bool = False) -> None:
         if not (isinstance(name, str) and name):
             raise ConfigError("a counter's name must be a string that isn't empty")
         if not isinstance(accept_loss, bool):
             raise ConfigError("accept_loss must be True or False")
         self._engine = cache._engine
         self._flows = _Flows(self._engine, counter_name(name), to_shards(shards), accept_loss)
-        if not self._engine.link.down:
+        if not self._engine.shared.health.down:
             with suppress(BackendUnavailable):  # The first use checks again.
-                run(self._flows.check(self._engine.blocking))
+                self._engine.shared.ask(self._flows.check)
         self.aio = AsyncCounter(self._engine, self._flows)
 
     def add(self, n: int = 1) -> None:
@@ -76,10 +73,10 @@ class _Flows:
         self._engine, self._name, self._shards = engine, name, shards
         self._accepts_loss = accepts_loss
 
-    async def check(self, runtime: Runtime) -> None:
+    async def check(self, store: Store) -> None:
         if self._accepts_loss or time.monotonic() < _safe_until.get(self._engine, 0):
             return
-        if problem := await runtime.store.why_counters_can_vanish():
+        if problem := await store.why_counters_can_vanish():
             raise ConfigError(
                 f"a counter isn't safe: {problem}. If it may fall back to zero, give accept_loss=True"
             )
@@ -97,11 +94,6 @@ class _Flows:
         await self._ask(runtime, lambda store: store.reset_counter(self._name))
 
     async def _ask(self, runtime: Runtime, operation: Callable[[Store], Awaitable[T]]) -> T:
-        engine = self._engine
-        try:
-            await engine.reach(runtime)
-            await self.check(runtime)
-            return await operation(runtime.store)
-        except BackendUnavailable as error:
-            engine.link.failed(error)
-            raise BackendUnavailable(*error.args) from None
+        async with self._engine.shared.session(runtime, replays=False) as store:
+            await self.check(store)
+            return await operation(store)

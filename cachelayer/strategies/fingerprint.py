@@ -37,11 +37,11 @@ from typing import Any
 
 import msgpack
 
-from cachelayer.core.classes import module_name
-from cachelayer.core.copying import is_immutable
-from cachelayer.core.django_keys import django_key
-from cachelayer.core.keys import PLAIN, UNKEYABLE, digest, freeze
-from cachelayer.core.kinds import kind_of
+from cachelayer.serialization.classes import module_name
+from cachelayer.serialization.copying import is_immutable
+from cachelayer.serialization.django_keys import django_key
+from cachelayer.serialization.keys import PLAIN, UNKEYABLE, digest, freeze
+from cachelayer.serialization.types import handler_for
 from cachelayer.strategies.methods import EXTRAS_OF_A_CALL, BoundMethod
 
 _GAINED = EXTRAS_OF_A_CALL | {
@@ -235,7 +235,7 @@ def _is_compiled(cls: type) -> bool:
 
 def _is_constant(value: object) -> bool:
     """Only a type that is immutable itself is worth the look inside."""
-    cls, kind = type(value), kind_of(type(value))
+    cls, kind = type(value), handler_for(type(value))
     is_fixed = kind.immutable or kind.scalar if kind else cls not in (list, dict)
     return issubclass(cls, type) or (is_fixed and is_immutable(value))
 
@@ -265,7 +265,7 @@ def _fixed_parts(value: Any) -> Iterable[object] | None:
     if callable(value) and _has(value, "__wrapped__"):  # A decorator that is an object. wrapt has its own.
         with suppress(AttributeError, RuntimeError):  # A proxy may have nothing behind it yet.
             return value.__wrapped__, getattr(value, "_self_wrapper", None), *_own_state(value)
-    if (kind := kind_of(cls)) and kind.immutable:
+    if (kind := handler_for(cls)) and kind.immutable:
         with suppress(*UNKEYABLE):
             return [cls, *(_items(part) if type(part) is dict else part for part in kind.split(value))]
     return None
@@ -281,7 +281,7 @@ def _current_parts(value: Any) -> Iterable[object]:
     for container in (list, set, deque, array):
         if issubclass(cls, container):
             return *container.__iter__(value), *_own_state(value)
-    if kind := kind_of(cls):
+    if kind := handler_for(cls):
         with suppress(*UNKEYABLE):
             return [cls, *kind.split(value)]
     return _own_state(value)

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from types import BuiltinFunctionType, CellType, MethodWrapperType
 from typing import Any
 
-from cachelayer.core.classes import module_name
 from cachelayer.errors import ConfigError
+from cachelayer.serialization.classes import module_name
 from cachelayer.strategies.fingerprint import Snapshot, Walk, contents
 
 _CURE = "Give each a name of its own: cached(..., name='...')."

@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable, Iterable
 from inspect import Parameter
 from typing import Any
 
-from cachelayer.core.keys import PLAIN, UNKEYABLE, freeze, freeze_argument
-from cachelayer.core.scopes import Scope
 from cachelayer.errors import ConfigError
+from cachelayer.serialization.keys import PLAIN, UNKEYABLE, freeze, freeze_argument
+from cachelayer.serialization.scopes import Scope
 from cachelayer.strategies.parameters import Arguments, Parameters
 
 Key = str | Callable[..., Any] | None

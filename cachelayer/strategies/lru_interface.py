@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cachelayer.backend import run
-from cachelayer.core.calls import Source
 from cachelayer.core.engine import Engine
 from cachelayer.core.invalidation import invalidate
 from cachelayer.core.stats import sum_up
+from cachelayer.local.entries import Source
 
 
 class CacheInfo(NamedTuple):

@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cachelayer.config import reject_unknown, takes_arguments
-from cachelayer.core.admission import make_limit
-from cachelayer.core.breaker import CircuitBreaker, to_catch
-from cachelayer.core.calls import Policy, Ttl, read_ttl
-from cachelayer.core.names import check_tags
+from cachelayer.core.policy import Policy, Ttl, make_concurrency_limit, read_ttl
 from cachelayer.errors import ConfigError
+from cachelayer.serialization.names import check_tags
+from cachelayer.shared.breaker import CircuitBreaker, to_catch
 from cachelayer.strategies.keying import Key
-from cachelayer.strategies.shielding import Cover
+from cachelayer.strategies.refresh import StalePolicy
 from cachelayer.strategies.tagging import Tags
 from cachelayer.units import to_fraction, to_seconds, to_shards
 
@@ -20,9 +19,9 @@ BARE_DECORATOR = "@cache.cached(ttl=...) needs its parentheses, and a function b
 
 
 @dataclass(frozen=True)
-class Options:
+class DecoratorOptions:
     policy: Policy
-    cover: Cover
+    stale: StalePolicy
     tags: Tags
     ignore: Iterable[str]
     key: Key
@@ -37,17 +36,17 @@ class Options:
         return replace(self.policy, borrows=borrows, limit=limit and limit._replace(owner=function_name))
 
 
-def read_options(decorator: Callable[..., Any], given: Mapping[str, Any]) -> Options:
+def read_options(decorator: Callable[..., Any], given: Mapping[str, Any]) -> DecoratorOptions:
     """`given` has the decorator's arguments by name. It may lack those that the decorator doesn't offer."""
     reject_unknown(given["unknown"], ["ttl", *(decorator.__kwdefaults__ or ())], "option")
-    tags, fallback, cover = given["tags"], given.get("fallback"), _read_cover(given)
+    tags, fallback, cover = given["tags"], given.get("fallback"), _read_stale_policy(given)
     if not isinstance(given["copy"], bool):
         raise ConfigError("copy must be True or False")
     if not isinstance(given["version"], int | str | None):
         raise ConfigError("version must be a whole number or a string")
     if not (fallback is None or callable(fallback)):
         raise ConfigError("fallback must be a function of the same arguments, such as lambda: []")
-    return Options(
+    return DecoratorOptions(
         _read_policy(given, max(cover.stale_while_revalidate, cover.stale_if_error)),
         cover,
         tags if callable(tags) else check_tags(tags),
@@ -75,20 +74,20 @@ def _read_policy(given: Mapping[str, Any], grace: float) -> Policy:
         to_seconds(given["load_timeout"], "load_timeout"),
         refresh_ahead=ahead,
         grace=grace,
-        limit=make_limit("", given["max_concurrent"], given["max_queued"]),
+        limit=make_concurrency_limit("", given["max_concurrent"], given["max_queued"]),
         breaker=breaker,
         catch=to_catch(given.get("catch", Exception)),
     )
 
 
-def _read_cover(given: Mapping[str, Any]) -> Cover:
+def _read_stale_policy(given: Mapping[str, Any]) -> StalePolicy:
     revalidating, failing, soft_timeout = (
         0 if given.get(name) is None else to_seconds(given[name], name)
         for name in ("stale_while_revalidate", "stale_if_error", "soft_timeout")
     )
     if soft_timeout and not failing:
         raise ConfigError("soft_timeout serves a stale value: say with stale_if_error how old it may be")
-    return Cover(revalidating, failing, soft_timeout)
+    return StalePolicy(revalidating, failing, soft_timeout)
 
 
 def checked_ttl(ttl: Ttl) -> float | Callable[[Any], Any]:

@@ -12,10 +12,10 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from cachelayer.core.calls import Source
-from cachelayer.core.keys import freeze_argument
-from cachelayer.core.local import LocalTier
 from cachelayer.errors import UncacheableArgument
+from cachelayer.local.entries import Source
+from cachelayer.local.tier import LocalTier
+from cachelayer.serialization.keys import freeze_argument
 from cachelayer.strategies.identity import layers_of
 from cachelayer.strategies.keying import Keying
 from cachelayer.strategies.wrapper import compile_binder

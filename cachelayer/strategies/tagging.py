@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from cachelayer.core.names import check_entry_tags
 from cachelayer.errors import ConfigError, UncacheableArgument
+from cachelayer.serialization.names import check_entry_tags
 from cachelayer.strategies.keying import Keying
 from cachelayer.strategies.parameters import Arguments
 
@@ -46,7 +46,7 @@ def make_tagger(keying: Keying, tags: Tags) -> Callable[[Arguments], list[str]]:
 
 
 def _by_position(template: str, names: list[str]) -> str:
-    """Turn "user:{user.id}" into "user:{0.id}"."""
+    """Permit "user:{user.id}" into "user:{0.id}"."""
     return re.sub(r"\{\{|\{(\w+)", lambda m: f"{{{names.index(m[1])}" if m[1] in names else m[0], template)
 
 

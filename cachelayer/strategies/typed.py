@@ -6,7 +6,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overloa
 from cachelayer.core.stats import Stats
 from cachelayer.strategies.cached import Explanation
 from cachelayer.strategies.lru_interface import CacheInfo
-from cachelayer.strategies.shielding import Schedule
+from cachelayer.strategies.refresh import Schedule
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")

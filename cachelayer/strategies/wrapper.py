@@ -9,9 +9,10 @@ from inspect import Parameter, Signature
 from itertools import takewhile
 from typing import Any
 
-from cachelayer.core import keys, loads
-from cachelayer.core.calls import Source
-from cachelayer.core.local import LocalTier
+from cachelayer.local.entries import Source
+from cachelayer.local.tier import LocalTier
+from cachelayer.runtime import load_context
+from cachelayer.serialization import keys
 from cachelayer.strategies.keying import DEFAULT, Keying, has_unkeyable_default
 
 # Every name starts with _cl_, so that no parameter shadows it.
@@ -87,8 +88,8 @@ def _compile(
     )
     defaults |= {p.name: p.default for p in parameters.all if p.default is not p.empty}
     helpers |= {
-        "running": loads.running,
-        "load": loads.current.get,
+        "running": load_context.running,
+        "load": load_context.current.get,
         "local_key": keying.local_key,
         "scope": keying.scope,
         "unkeyable": keys.UNKEYABLE,

@@ -1,6 +1,6 @@
 """Guards for what a cache can't absorb."""
 
-from cachelayer.core.breaker import CircuitBreaker
+from cachelayer.shared.breaker import CircuitBreaker
 from cachelayer.traffic.limiter import Decision, RateLimiter, Rules
 from cachelayer.traffic.lock import Held, Lock
 from cachelayer.traffic.room import Place, WaitingRoom

@@ -13,10 +13,10 @@ from cachelayer.backend.local_rooms import LocalRooms
 from cachelayer.cache import Cache
 from cachelayer.config import reject_unknown
 from cachelayer.core.engine import Engine
-from cachelayer.core.keys import digest
-from cachelayer.core.reporter import Figures
+from cachelayer.core.reporter import Metrics
 from cachelayer.errors import ConfigError, UncacheableArgument
 from cachelayer.runtime import process
+from cachelayer.serialization.keys import digest
 
 OnOutage = Literal["local", "open", "closed"]
 
@@ -30,8 +30,8 @@ class Tally:
         self.kind, self.name, self.counts = kind, name, dict.fromkeys(events, 0)
         self.levels: Callable[[], dict[str, float]] = dict
 
-    def figures(self) -> Figures:
-        return Figures(self.kind, self.name, dict(self.counts), self.levels())
+    def figures(self) -> Metrics:
+        return Metrics(self.kind, self.name, dict(self.counts), self.levels())
 
 
 class Home:

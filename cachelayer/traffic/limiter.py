@@ -9,8 +9,8 @@ from cachelayer.backend import run
 from cachelayer.backend.local_limits import LocalLimits
 from cachelayer.backend.traffic import SECOND, Check, Quota, Verdict
 from cachelayer.cache import Cache
-from cachelayer.core.runtime import Runtime
 from cachelayer.errors import BackendUnavailable, CacheError, ConfigError
+from cachelayer.runtime.runtimes import Runtime
 from cachelayer.traffic.home import (
     FORMAT,
     OnOutage,
@@ -93,7 +93,8 @@ class RateLimiter:
         self.aio = AsyncRateLimiter(self)
 
     def _check_backend(self) -> None:
-        limits, scheme = self._engine.blocking.store.traffic.limits, self._engine.settings.address.scheme
+        engine = self._engine
+        limits, scheme = engine.shared.traffic(engine.blocking).limits, engine.settings.address.scheme
         quotas = {quota for plan in self._plans.values() for _, quota in plan if quota}
         if (
             not limits
@@ -116,7 +117,7 @@ class RateLimiter:
         runtime = self._engine.blocking
         if self._home.refused and (decision := self._still_refused(names, checks, cost)) is not None:
             return decision
-        if type(limits := runtime.store.traffic.limits) is LocalLimits and checks:
+        if type(limits := self._engine.shared.traffic(runtime).limits) is LocalLimits and checks:
             decision = self._decision(names, checks, limits.decide(checks, cost))
             if not (decision.delay and wait):
                 return decision
@@ -162,19 +163,17 @@ class RateLimiter:
     async def _ask(
         self, runtime: Runtime, names: list[str], checks: list[Check], cost: int, wait: bool
     ) -> Decision:
-        engine, limits = self._engine, runtime.store.traffic.limits
+        engine, limits = self._engine, self._engine.shared.traffic(runtime).limits
         if not (checks and limits):
             self._counts["allowed"] += 1
             return _UNLIMITED
         try:
-            if engine.link.down or not engine.follower.ready.is_set:
-                await engine.reach(runtime)
-            sent, home = engine.clock(), self._place if len(self.subjects) > 1 else checks[0][1]
-            verdict = await limits.hit(home, checks, cost)
-            if verdict[1] and not engine.follower.inline:
+            async with engine.shared.session(runtime, replays=False):
+                sent, home = engine.clock(), self._place if len(self.subjects) > 1 else checks[0][1]
+                verdict = await limits.hit(home, checks, cost)
+            if verdict[1] and not engine.shared.listener.inline:
                 self._remember((cost, *checks), verdict, sent)
-        except BackendUnavailable as error:
-            engine.link.failed(error)
+        except BackendUnavailable:
             self._counts["without_server"] += 1
             if self._on_outage != "local":
                 is_open = self._on_outage == "open"

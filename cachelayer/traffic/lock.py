@@ -13,10 +13,10 @@ from math import inf
 from cachelayer.backend import run
 from cachelayer.backend.traffic import SECOND, Taken
 from cachelayer.cache import Cache
-from cachelayer.core.link import log
-from cachelayer.core.runtime import Runtime, Signal
 from cachelayer.errors import CacheError, ConfigError, LockLost, LockTimeout
+from cachelayer.logs import log
 from cachelayer.runtime import process, threads
+from cachelayer.runtime.runtimes import Runtime, Signal
 from cachelayer.traffic.alarms import alarms
 from cachelayer.traffic.home import FORMAT, read_name
 from cachelayer.traffic.lock_servers import LockServer, server_for

@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache, partial
 from importlib.metadata import entry_points
-from typing import Any, cast
 
 from cachelayer.backend.threaded import in_threads
 from cachelayer.backend.traffic import Locks, Taken
 from cachelayer.config import reject_unknown
-from cachelayer.core.runtime import AsyncioRuntime, BlockingRuntime, Runtime, Signal
-from cachelayer.errors import BackendUnavailable, ConfigError
+from cachelayer.errors import ConfigError
 from cachelayer.runtime import process, threads
+from cachelayer.runtime.runtimes import AsyncioRuntime, BlockingRuntime, Runtime, Signal
 from cachelayer.traffic.home import home_of
 from cachelayer.urls import parse_url
 
@@ -57,7 +56,7 @@ class _BesideTheCache(LockServer):
                 "a lock on the default memory:// wouldn't hold other processes back: "
                 "give the cache a server's URL, or 'memory://' if one process is all there is"
             )
-        if not engine.blocking.store.traffic.locks:
+        if not engine.shared.traffic(engine.blocking).locks:
             scheme = engine.settings.address.scheme
             raise ConfigError(f"{scheme}:// may evict a lock: use etcd, or Redis, which may be the bus=")
         # Names are often made from ids, so they are counted together.
@@ -72,19 +71,16 @@ class _BesideTheCache(LockServer):
         return self._engine.asyncio
 
     async def acquire(self, runtime: Runtime, name: bytes, owner: bytes, ttl: int) -> int | Taken:
-        assert runtime.store.traffic.locks
-        try:
-            await self._engine.reach(runtime)
-            return await runtime.store.traffic.locks.acquire(name, owner, ttl)
-        except BackendUnavailable as error:
-            self._engine.link.failed(error)
-            raise BackendUnavailable(*error.args) from None
+        async with self._engine.shared.session(runtime, replays=False) as store:
+            assert store.traffic.locks
+            return await store.traffic.locks.acquire(name, owner, ttl)
 
     async def extend(self, runtime: Runtime, name: bytes, owner: bytes, ttl: int) -> bool:
-        assert runtime.store.traffic.locks
-        if not ttl:  # A renewal is worth a try even then.
-            self._engine.link.check_up()
-        return await runtime.store.traffic.locks.extend(name, owner, ttl)
+        if not ttl:  # Only a renewal is worth a try in an outage.
+            self._engine.shared.health.check_up()
+        async with self._engine.shared.forced_session(runtime) as store:
+            assert store.traffic.locks
+            return await store.traffic.locks.extend(name, owner, ttl)
 
     @contextmanager
     def listening(self, name: bytes) -> Iterator[Signal]:
@@ -96,24 +92,25 @@ class _BesideTheCache(LockServer):
             del waiters[released]
 
     async def wait(self, runtime: Runtime, name: bytes, released: Signal, seconds: float) -> None:
-        poll = _POLL_WITH_MESSAGES if self._engine.follower.hears_messages else _POLL_WITHOUT
+        poll = _POLL_WITH_MESSAGES if self._engine.shared.listener.hears_messages else _POLL_WITHOUT
         await runtime.wait(released, max(0, min(seconds, poll)))
 
 
 class _OnItsOwn(LockServer):
     def __init__(self, open_locks: Callable[[], Locks]) -> None:
         self._open_locks = open_locks
+        self._connections: dict[Runtime, Locks] = {}
         self._restart(True)
         process.on_restart(self._restart)
         self.clock, self.counts = time.monotonic, Counter()
         self.shortest_ttl = self._locks.shortest_ttl
 
     def _restart(self, forked: bool) -> None:
-        """Each runtime has its connections as its store, so an older thread keeps to the older ones."""
-        self._locks = self._open_locks()
-        locks: Any = self._locks
-        awaited = locks if process.is_uwsgi_master() else in_threads(locks)
-        self._runtimes = BlockingRuntime(locks), AsyncioRuntime(awaited)
+        """A thread from before keeps its runtime, and with that the connections that it can use."""
+        self._locks = locks = self._open_locks()
+        self._runtimes = blocking, awaited = BlockingRuntime(), AsyncioRuntime()
+        self._connections[blocking] = locks
+        self._connections[awaited] = locks if process.is_uwsgi_master() else in_threads(locks)
         self._watches: dict[bytes, Signal] = {}
 
     @property
@@ -127,10 +124,10 @@ class _OnItsOwn(LockServer):
         return self._runtimes[1]
 
     async def acquire(self, runtime: Runtime, name: bytes, owner: bytes, ttl: int) -> int | Taken:
-        return await runtime.see_through(cast(Locks, runtime.store).acquire(name, owner, ttl))
+        return await runtime.see_through(self._connections[runtime].acquire(name, owner, ttl))
 
     async def extend(self, runtime: Runtime, name: bytes, owner: bytes, ttl: int) -> bool:
-        return await cast(Locks, runtime.store).extend(name, owner, ttl)
+        return await self._connections[runtime].extend(name, owner, ttl)
 
     def listening(self, name: bytes) -> AbstractContextManager[Signal]:
         return nullcontext(Signal())

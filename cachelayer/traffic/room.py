@@ -4,12 +4,12 @@ import weakref
 from dataclasses import dataclass
 from functools import partial
 
-from cachelayer.backend import run
+from cachelayer.backend import Store, run
 from cachelayer.backend.traffic import ROOM_FLOW_MEMORY, SECOND, RoomTerms, Standing
 from cachelayer.cache import Cache
 from cachelayer.core.engine import Engine
-from cachelayer.core.runtime import Runtime
 from cachelayer.errors import BackendUnavailable, ConfigError
+from cachelayer.runtime.runtimes import Runtime
 from cachelayer.traffic.home import FORMAT, OnOutage, home_of, read_name, read_on_outage, spelled
 from cachelayer.traffic.rules import read_rate
 from cachelayer.units import Duration, to_count, to_positive, to_seconds
@@ -55,7 +55,7 @@ class WaitingRoom:
             round(self.patience * SECOND),
             to_count(max_queued, "max_queued"),
         )
-        if not engine.blocking.store.traffic.rooms:
+        if not engine.shared.traffic(engine.blocking).rooms:
             scheme = engine.settings.address.scheme
             raise ConfigError(
                 f"{scheme}:// can't keep a queue: use Redis, which on Memcached may be the bus="
@@ -83,14 +83,11 @@ class WaitingRoom:
         )
 
     async def _visit(self, runtime: Runtime, visitor: object, hold: float) -> Standing:
-        engine, rooms = self._engine, runtime.store.traffic.rooms
         asked = self._terms, spelled(visitor), hold and max(1, round(hold * SECOND))
-        assert rooms
         try:
-            await engine.reach(runtime)
-            return await rooms.visit(*asked)  # type: ignore[arg-type]
-        except BackendUnavailable as error:
-            engine.link.failed(error)
+            async with self._engine.shared.session(runtime, replays=False) as store:
+                return await _visit_on(store, *asked)  # type: ignore[arg-type]
+        except BackendUnavailable:
             self._counts["without_server"] += 1
             if self._on_outage == "local":
                 return await self._home.rooms.visit(*asked)  # type: ignore[arg-type]
@@ -118,8 +115,13 @@ class AsyncWaitingRoom:
         await self._room._visit(self._room._engine.asyncio, visitor, 0)
 
 
+async def _visit_on(store: Store, terms: RoomTerms, visitor: str, hold: int) -> Standing:
+    assert store.traffic.rooms
+    return await store.traffic.rooms.visit(terms, visitor, hold)
+
+
 def _levels(engine: "weakref.ref[Engine]", terms: RoomTerms) -> dict[str, float]:
-    if not ((alive := engine()) and (rooms := alive.blocking.store.traffic.rooms)):
+    if not (alive := engine()):
         return {}
-    standing = run(rooms.visit(terms, _NOBODY, 0))
+    standing = alive.shared.ask(lambda store: _visit_on(store, terms, _NOBODY, 0))
     return {"inside": standing.active, "queued": standing.queued}

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Mapping
 
 from cachetools import LRUCache
 
-from cachelayer.core.link import log
+from cachelayer.logs import log
 from cachelayer.web.connections import is_connection
 from cachelayer.web.rules import HOLDERS, Pairs, header_name
 

@@ -7,8 +7,8 @@ from datetime import datetime
 from random import Random
 from typing import Any, NamedTuple
 
-from cachelayer.core.keys import digest
-from cachelayer.core.link import log
+from cachelayer.logs import log
+from cachelayer.serialization.keys import digest
 from cachelayer.strategies.fingerprint import Walk, _current_parts
 from cachelayer.web.connections import address_of, is_connection
 from cachelayer.web.portraits import portrait

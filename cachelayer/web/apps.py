@@ -10,8 +10,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from cachelayer.core.keys import digest
-from cachelayer.core.link import log
+from cachelayer.logs import log
+from cachelayer.serialization.keys import digest
 from cachelayer.strategies.fingerprint import Walk, _is_from_library
 from cachelayer.web.app_fingerprint import Fingerprint, fingerprint
 from cachelayer.web.portraits import portrait

@@ -9,9 +9,9 @@ from inspect import Parameter
 from keyword import iskeyword
 from typing import Any
 
-from cachelayer.core.keys import PLAIN
-from cachelayer.core.names import tag_name
 from cachelayer.errors import ConfigError, UncacheableArgument
+from cachelayer.serialization.keys import PLAIN
+from cachelayer.serialization.names import tag_name
 from cachelayer.strategies.keying import Keying
 from cachelayer.strategies.parameters import Parameters
 from cachelayer.strategies.tagging import make_tagger

@@ -6,8 +6,8 @@ from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import Any
 
-from cachelayer.core.link import log
 from cachelayer.errors import ConfigError
+from cachelayer.logs import log
 from cachelayer.web.rules import read_names
 
 _UNIX = "unix"

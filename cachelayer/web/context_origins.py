@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from types import FunctionType, ModuleType
 from typing import Any
 
-from cachelayer.core.classes import module_name
+from cachelayer.serialization.classes import module_name
 from cachelayer.web import harmless
 
 _PACKAGES_FIRST = {*harmless.CONTEXT_PACKAGES.split(), "django"}

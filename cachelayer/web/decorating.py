@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, overload
 from weakref import WeakSet
 
-from cachelayer.core.classes import module_name
 from cachelayer.core.engine import Engine
-from cachelayer.core.runtime import Runtime
 from cachelayer.core.stats import Stats
 from cachelayer.errors import ConfigError
+from cachelayer.runtime.runtimes import Runtime
+from cachelayer.serialization.classes import module_name
 from cachelayer.strategies.options import is_async
 from cachelayer.web.visit import Visit
 

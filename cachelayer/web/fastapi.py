@@ -18,7 +18,7 @@ from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 
 from cachelayer.cache import Cache
-from cachelayer.core.calls import Ttl
+from cachelayer.core.policy import Ttl
 from cachelayer.strategies.options import is_async
 from cachelayer.traffic import RateLimiter
 from cachelayer.web import fastapi_routes as routes

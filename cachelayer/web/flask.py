@@ -20,7 +20,7 @@ from werkzeug.utils import cached_property
 
 from cachelayer.backend import run
 from cachelayer.cache import Cache
-from cachelayer.core.calls import Ttl
+from cachelayer.core.policy import Ttl
 from cachelayer.strategies.options import is_async
 from cachelayer.traffic import RateLimiter
 from cachelayer.web.app_fingerprint import added_attributes

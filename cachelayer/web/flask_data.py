@@ -12,8 +12,8 @@ from markupsafe import Markup
 from werkzeug import Response as AnyResponse
 
 from cachelayer.backend import Slot
-from cachelayer.core.codec import Codec
 from cachelayer.errors import UncacheableValue
+from cachelayer.serialization.codec import Codec
 from cachelayer.web.pages import keep_private
 from cachelayer.web.visit import Headers
 

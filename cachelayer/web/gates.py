@@ -12,9 +12,9 @@ from math import ceil, inf
 from typing import Any
 
 from cachelayer.cache import Cache
-from cachelayer.core.keys import digest
-from cachelayer.core.runtime import Runtime
 from cachelayer.errors import ConfigError
+from cachelayer.runtime.runtimes import Runtime
+from cachelayer.serialization.keys import digest
 from cachelayer.traffic import Place, RateLimiter, WaitingRoom
 from cachelayer.traffic.home import home_at, home_of
 from cachelayer.traffic.limiter import retry_after_header

@@ -8,9 +8,9 @@ from typing import Any, Protocol, TypedDict
 
 from cachelayer.cache import Cache
 from cachelayer.config import reject_unknown
-from cachelayer.core.keys import digest
-from cachelayer.core.runtime import Runtime
 from cachelayer.errors import ConfigError
+from cachelayer.runtime.runtimes import Runtime
+from cachelayer.serialization.keys import digest
 from cachelayer.traffic import Decision, RateLimiter, Rule
 from cachelayer.traffic.home import OnOutage, spelled
 from cachelayer.traffic.limiter import Rules

@@ -6,12 +6,12 @@ from typing import Any, TypedDict
 
 from cachelayer.cache import Cache
 from cachelayer.config import reject_unknown
-from cachelayer.core.breaker import Catch, CircuitBreaker
-from cachelayer.core.calls import Ttl
 from cachelayer.core.engine import Engine
+from cachelayer.core.policy import Ttl
 from cachelayer.errors import ConfigError
+from cachelayer.shared.breaker import Catch, CircuitBreaker
 from cachelayer.strategies.keying import Key
-from cachelayer.strategies.options import Options, read_options
+from cachelayer.strategies.options import DecoratorOptions, read_options
 from cachelayer.strategies.tagging import Tags
 from cachelayer.units import Duration, to_bytes
 from cachelayer.web.rules import Rules
@@ -49,7 +49,7 @@ class ViewOptions(TypedDict, total=False):
 @dataclass(frozen=True)
 class Setup:
     engine: Engine
-    options: Options
+    options: DecoratorOptions
     rules: Rules
     max_body: int
 

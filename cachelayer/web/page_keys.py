@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from cachelayer.core.scopes import frozen_scope
+from cachelayer.serialization.scopes import frozen_scope
 from cachelayer.web.apps import Apps
 from cachelayer.web.arguments import Arguments
 from cachelayer.web.context import ContextValue, ContextVariables

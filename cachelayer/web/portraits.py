@@ -17,7 +17,7 @@ from pickle import PickleBuffer
 from types import MappingProxyType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from cachelayer.core.keys import PLAIN
+from cachelayer.serialization.keys import PLAIN
 from cachelayer.web.large_objects import LargeObjects
 from cachelayer.web.stand_ins import RECORDS, StandIn, stand_in_for
 

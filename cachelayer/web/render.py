@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from cachelayer.backend import run
-from cachelayer.core.loads import untracked
-from cachelayer.core.runtime import Runtime
+from cachelayer.runtime.load_context import untracked
+from cachelayer.runtime.runtimes import Runtime
 from cachelayer.web import pages
 from cachelayer.web.options import Setup
 from cachelayer.web.pages import Page

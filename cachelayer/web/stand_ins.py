@@ -14,7 +14,7 @@ from types import FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any, Generic
 from uuid import UUID
 
-from cachelayer.core.django_keys import unwrapped
+from cachelayer.serialization.django_keys import unwrapped
 from cachelayer.web.connections import is_connection
 
 StandIn = Callable[[Any], list[Any]]

@@ -12,22 +12,24 @@ from functools import partial
 from operator import attrgetter, is_not
 from typing import Any
 
-from cachelayer.backend import EVERYTHING, run
+from cachelayer.backend import run
 from cachelayer.cache import Cache
-from cachelayer.core.aging import AgingCall
-from cachelayer.core.calls import Call, Source, Ttl
-from cachelayer.core.flights import Outcome
+from cachelayer.core.freshness import RefreshableCall
 from cachelayer.core.invalidation import invalidate
-from cachelayer.core.keys import digest, freeze
-from cachelayer.core.loading import load_apart
-from cachelayer.core.names import call_name, function_name
-from cachelayer.core.reading import deliver, read
-from cachelayer.core.release import release_of
-from cachelayer.core.runtime import Runtime
+from cachelayer.core.outcomes import deliver
+from cachelayer.core.policy import Ttl
+from cachelayer.core.read_through import read
+from cachelayer.core.reload import load_apart
+from cachelayer.core.singleflight import Outcome
 from cachelayer.core.stats import sum_up
 from cachelayer.errors import LoadTimeout, Overloaded
+from cachelayer.local.entries import Call, Source
+from cachelayer.release.fingerprint import release_of
+from cachelayer.runtime.runtimes import Runtime
+from cachelayer.serialization.keys import freeze
 from cachelayer.strategies.identity import identify
-from cachelayer.strategies.shielding import Shield
+from cachelayer.strategies.keyspace import Keyspace
+from cachelayer.strategies.refresh import Refresher
 from cachelayer.traffic.limiter import retry_after_header
 from cachelayer.web import pages
 from cachelayer.web.advice import Advice
@@ -53,8 +55,8 @@ def caching(cache: Cache, ttl: Ttl, options: Mapping[str, Any]) -> Recipe:
     return Recipe(partial(View, read_setup(cache, ttl, options)), handlers, must_follow_guards=True)
 
 
-class _PageShield(Shield):
-    async def _kept(self, runtime: Runtime, call: AgingCall, window: float) -> Outcome | None:
+class _PageRefresher(Refresher):
+    async def _kept(self, runtime: Runtime, call: RefreshableCall, window: float) -> Outcome | None:
         """`s-maxage` forbids a shared cache to serve the page stale (RFC 9111, section 5.2.2.10)."""
         kept = await super()._kept(runtime, call, window)
         if kept and kept.age and kept.age.expires_in <= 0 and not kept.value.may_go_stale:
@@ -74,17 +76,15 @@ class View:
         self._policy = policy = replace(
             policy, ttl=attrgetter("ttl"), when=partial(is_not, None), catch=(*policy.catch, ServerError)
         )
-        ages = bool(policy.refresh_ahead or policy.grace)
-        self._call_type = AgingCall if ages else Call
-        self._shield = _PageShield(self.engine, policy, options.cover) if ages or options.fallback else None
-        meaning = options.version, setup.rules.meaning, ages, *(callable(each) or each for each in given)
-        self._name = function_name(identity.name)
-        release = release_of(self.engine.settings, view)
-        self._variant = digest((*identity.fingerprint, freeze(meaning), release, "view"), 6)
-        apps = Apps(view, identity.name, (id(self.engine), identity.name, self._variant))
-        self._keys = PageKeys(setup, self._arguments, apps)
+        needs_refresher = policy.is_refreshable or options.fallback
+        self._refresher = _PageRefresher(self.engine, policy, options.stale) if needs_refresher else None
+        meaning = options.version, setup.rules.meaning, *(callable(each) or each for each in given)
+        fingerprint = *identity.fingerprint, freeze(meaning), release_of(self.engine.settings, view), "view"
         source = Source(identity.name, copy=False, compresses=True, local_share=_LOCAL_SHARE)
-        self._source, _ = self.engine.register(source, self._variant, identity)
+        self._keyspace = Keyspace(self.engine, source, policy, fingerprint, identity, options.shards)
+        self._source = self._keyspace.source
+        apps = Apps(view, identity.name, (id(self.engine), identity.name, self._keyspace.variant))
+        self._keys = PageKeys(setup, self._arguments, apps)
         self._passes: dict[bytes, float] = {}
         """The keys that lately gave no page, and for which it is therefore no use to wait."""
 
@@ -92,10 +92,10 @@ class View:
         engine = self.engine
 
         async def awaited(*, wait: bool = False) -> bool:
-            return await invalidate(engine, engine.asyncio, [self._name], wait)
+            return await invalidate(engine, engine.asyncio, [self._keyspace.name], wait)
 
         def blocking(*, wait: bool = False) -> bool:
-            return run(invalidate(engine, engine.blocking, [self._name], wait))
+            return run(invalidate(engine, engine.blocking, [self._keyspace.name], wait))
 
         return {"invalidate_all": awaited if is_async else blocking, "stats": partial(sum_up, [self._source])}
 
@@ -149,9 +149,8 @@ class View:
         self, runtime: Runtime, visit: Visit, key: Hashable, given: Mapping[str, Any], render: Render
     ) -> Page | None:
         """Return None if this request has rendered a response that is its alone."""
-        name = call_name(self._name, key)
-        names = name, EVERYTHING, self._name, *self._arguments.tags(visit, given)
-        call = self._call_type(name, self._variant, names, self._setup.options.shards, self._source, key)
+        call = self._keyspace.call(key, key, None, self._arguments.tags(visit, given))
+        name = call.key
         page, now = None, self.engine.clock()
         try:
             if now >= self._passes.get(name, now):
@@ -168,10 +167,10 @@ class View:
         return page if page or render.has_run else await self._render_apart(runtime, call, render)
 
     async def _read(self, runtime: Runtime, call: Call, render: Render) -> Any:
-        if self._shield is None:
+        if self._refresher is None:
             return await read(self.engine, runtime, call, self._policy, render.loader(runtime))
         loader, fallback = render.loader(runtime), self._setup.options.fallback and (lambda: _FALLBACK)
-        return await self._shield.read(runtime, call, loader, lambda: loader, fallback)
+        return await self._refresher.read(runtime, call, loader, lambda: loader, fallback)
 
     async def _render_apart(self, runtime: Runtime, call: Call, render: Render) -> Any:
         try:
@@ -180,7 +179,7 @@ class View:
             )
             page = deliver(runtime, outcome)
         except Exception as error:
-            if self._setup.options.fallback and self._shield and self._shield.covers(error):
+            if self._setup.options.fallback and self._refresher and self._refresher.covers(error):
                 return _FALLBACK
             if isinstance(error, ServerError):
                 return None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
-from cachelayer.core.keys import digest
+from cachelayer.serialization.keys import digest
 from cachelayer.web.portraits import portrait
 from cachelayer.web.rules import Matcher, Rules, header_name
 from cachelayer.web.watching import ABSENT, HEADERS, SELF, SESSION, Watch

@@ -51,14 +51,15 @@ def test_a_refresh_that_ends_between_look_and_lease_is_not_repeated(
     )
     origin.value, interlopers = "new", [there]
     runtime = cache._engine.asyncio if is_async else cache._engine.blocking
-    real = runtime.store.claim
+    store = cache._engine.shared._stores[runtime]
+    real = store.claim_many
 
-    async def claim(slot, owner, lease, timeout, look):
+    async def claim_many(slots, lease, timeout, look):
         if interlopers and not look:
             await runtime.offload(interlopers.pop())
-        return await real(slot, owner, lease, timeout, look)
+        return await real(slots, lease, timeout, look)
 
-    monkeypatch.setattr(runtime.store, "claim", claim, raising=False)
+    monkeypatch.setattr(store, "claim_many", claim_many, raising=False)
     assert (here(), origin.loads, interlopers) == ("new", 2, [])
 
 

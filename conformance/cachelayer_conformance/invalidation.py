@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from cachelayer import add_tags
-from cachelayer.core.names import MAX_TAGS
+from cachelayer.serialization.names import MAX_TAGS
 from cachelayer_conformance.races import PATIENCE, Origin, caught_up, eventually, joiners, start
 
 WAYS = {
@@ -145,7 +145,7 @@ def test_unrelated_invalidations_do_not_stop_a_late_tag_from_being_cached(cache,
 @pytest.mark.parametrize("among_them", [[], ["late"]])
 def test_when_the_log_overflows_during_every_load(cache, other, origin, among_them, monkeypatch):
     """The process's history too. The first load can't be shown to be sound, but the second can, if it is."""
-    monkeypatch.setattr("cachelayer.core.history.MAX_NAMES", 0)
+    monkeypatch.setattr("cachelayer.local.history.MAX_NAMES", 0)
     page = page_of(cache, origin)
     for _ in range(2):
         gate = origin.pause()

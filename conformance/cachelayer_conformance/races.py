@@ -96,7 +96,7 @@ def waits_for_lease(cache):
 
 def queued(cache):
     """How many of this cache's loads wait for a place."""
-    return len(cache._engine.admission._queue)
+    return len(cache._engine.bulkhead._queue)
 
 
 def refreshes_end(cache):
@@ -107,5 +107,5 @@ def caught_up(cache, other):
     """Wait until `cache` has heard of every invalidation, as `other`'s server counts them."""
     from cachelayer.backend import run
 
-    position = run(other._engine.blocking.store.position())
+    position = run(other._engine.shared.blocking_store.position())
     eventually(lambda: cache._engine.local.position == position)

@@ -118,7 +118,7 @@ class App:
         chance, (face, read), link = (
             random.Random(f"{self._seed} {number}"),
             self._functions(is_async),
-            self.cache._engine.link,
+            self.cache._engine.shared.health,
         )
         while True:
             _call_began.set(began := time.monotonic())

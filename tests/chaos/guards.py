@@ -3,12 +3,15 @@
 from itertools import count
 from math import inf
 
-from cachelayer.core import flights, follower, invalidation, leases, loading, loads, local, reading
+from cachelayer.core import invalidation, loader, read_through, singleflight
+from cachelayer.local import tier
+from cachelayer.runtime import load_context
+from cachelayer.shared import leases, listener
 from cachelayer_redis.server import Server
 
 
 def no_flights():
-    flights.Flights.join = lambda self, mine: mine
+    singleflight.SingleFlight.join = lambda self, mine: mine
 
 
 def no_leases():
@@ -17,19 +20,21 @@ def no_leases():
 
 
 def no_check_of_fills():
-    write = loading._write
-    loading._write = lambda engine, call, outcome, policy, since: write(engine, call, outcome, policy, None)
+    write = read_through.to_write
+    read_through.to_write = lambda engine, call, outcome, policy, since: write(
+        engine, call, outcome, policy, None
+    )
 
 
 def no_check_of_joiners():
-    flights.Flights.invalidate = lambda *_: None
-    obtain = reading.obtain
-    reading.obtain = type(obtain)(obtain.__code__, {**vars(reading), "next_ticket": lambda: -1})
+    singleflight.SingleFlight.invalidate = lambda *_: None
+    obtain = read_through.obtain
+    read_through.obtain = type(obtain)(obtain.__code__, {**vars(read_through), "next_ticket": lambda: -1})
 
 
 def _without_dependencies(kind):
-    gather = loading.dependencies
-    loading.dependencies = lambda *both: {name for name in gather(*both) if not name.startswith(kind)}
+    gather = loader.dependencies
+    loader.dependencies = lambda *both: {name for name in gather(*both) if not name.startswith(kind)}
 
 
 def no_inherited_tags():
@@ -41,15 +46,17 @@ def no_inherited_keys():
 
 
 def no_missed_keys():
-    loads.note_miss = lambda names: None
+    load_context.note_miss = lambda names: None
 
 
 def no_following():
-    follower.Follower._apply = lambda self, changes: setattr(self._local, "position", changes.position)
+    listener.InvalidationListener._apply = lambda self, changes: setattr(
+        self._local, "position", changes.position
+    )
 
 
 def no_end_of_trust():
-    local.LocalTier.trusted_until = property(lambda self: inf, lambda self, until: None)
+    tier.LocalTier.trusted_until = property(lambda self: inf, lambda self, until: None)
 
 
 def no_waiting():

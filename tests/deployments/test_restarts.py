@@ -50,7 +50,7 @@ import ctypes, traceback
 rows.close(), cache.close()  # No thread of ours may be waiting for the GIL, which the child can't mend.
 from cachelayer.backend import run
 
-run(cache._engine.blocking.store.position()), rows.backlog()
+run(cache._engine.shared.blocking_store.position()), rows.backlog()
 while threading.active_count() > 1:
     time.sleep(0.01)
 children = []

@@ -2,7 +2,7 @@
 
 import multiprocessing
 
-from cachelayer.core import leases
+from cachelayer.shared import leases
 from cachelayer.strategies.writing import flusher
 from cachelayer_redis import journal
 

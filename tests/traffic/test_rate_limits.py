@@ -45,7 +45,7 @@ def admitted(request, open_cache, shared_redis):
     """How many of so many hits pass, at a moment that the test chooses."""
     limits = open_cache(
         "memory://" if request.param == "memory" else shared_redis.url
-    )._engine.blocking.store.traffic.limits
+    )._engine.shared.blocking_store.traffic.limits
 
     def admitted(rule, at, hits):
         quota = rule.quota("test")
@@ -87,7 +87,7 @@ def play(limits, seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_lua_and_python_agree(open_cache, shared_redis, seed):
     memory, redis = (
-        play(open_cache(url)._engine.blocking.store.traffic.limits, seed)
+        play(open_cache(url)._engine.shared.blocking_store.traffic.limits, seed)
         for url in ("memory://", shared_redis.url)
     )
     assert memory == redis and 20 < sum(not verdict[1] for verdict in redis) < 380
@@ -230,7 +230,7 @@ def test_one_time_clients_take_bounded_memory_and_a_blocked_one_stays_blocked(op
     limit = RateLimiter(cache := open_cache("memory://"), "api", {"user": TokenBucket("1/h")})
     assert [limit.hit(ANN).allowed for _ in range(2)] == [True, False]
     assert all(limit.hit({"user": number}) for number in range(200_000))
-    assert len(cache._engine.blocking.store.traffic.limits._subjects) <= local_limits.MAX_SUBJECTS
+    assert len(cache._engine.shared.blocking_store.traffic.limits._subjects) <= local_limits.MAX_SUBJECTS
     assert not limit.hit(ANN)
 
 

@@ -85,7 +85,7 @@ def play(rooms, seed):
 @pytest.mark.parametrize("seed", range(12))
 def test_lua_and_python_agree(open_cache, shared_redis, seed):
     memory, redis = (
-        play(open_cache(url)._engine.blocking.store.traffic.rooms, seed)
+        play(open_cache(url)._engine.shared.blocking_store.traffic.rooms, seed)
         for url in ("memory://", shared_redis.url)
     )
     assert redis == pytest.approx(memory)
@@ -94,7 +94,7 @@ def test_lua_and_python_agree(open_cache, shared_redis, seed):
 @pytest.mark.parametrize("url", ["memory", "redis"], indirect=True)
 def test_a_crowd_that_has_gone_is_not_called_in(url, open_cache):
     rooms, terms = (
-        open_cache(url)._engine.blocking.store.traffic.rooms,
+        open_cache(url)._engine.shared.blocking_store.traffic.rooms,
         RoomTerms("r1:room", 1, 0, 0, 60 * SECOND, 9999),
     )
     for visitor in range(1200):

@@ -272,4 +272,4 @@ def test_one_unconfirmed_invalidation_does_not_lose_the_others(open_cache):
         for key in "ab":
             with on_commit(cache, wait=True):
                 cache.delete(key)
-    assert set(cache._engine.link.undelivered) == {b"k:a", b"k:b"}
+    assert set(cache._engine.shared.health.undelivered) == {b"k:a", b"k:b"}

@@ -34,7 +34,9 @@ def life(cache, key):
     from cachelayer.strategies.by_key import call_for
 
     engine = cache.cache._engine
-    return run(engine.blocking.store.claim(call_for(engine, cache.make_key(key)), b"test.0", 0, 0, True)).ttl
+    return run(
+        engine.shared.blocking_store.claim(call_for(engine, cache.make_key(key)), b"test.0", 0, 0, True)
+    ).ttl
 
 
 def test_the_basic_methods(cache):
@@ -151,7 +153,7 @@ def test_without_the_server_reads_go_on_and_nothing_pretends_to_be_atomic(make, 
         with pytest.raises(BackendUnavailable):
             atomic("key", 1)
     server.start()
-    eventually(lambda: not cache.cache._engine.link.down)
+    eventually(lambda: not cache.cache._engine.shared.health.down)
 
 
 def test_another_backends_options_are_refused(make):

@@ -130,7 +130,7 @@ def test_an_unconfirmed_invalidation_raises_after_all_were_tried(open_cache, com
     with pytest.raises(BackendUnavailable), committing():
         for key in "ab":
             delete(cache, key, wait=True)
-    assert set(cache._engine.link.undelivered) == {b"k:a", b"k:b"}
+    assert set(cache._engine.shared.health.undelivered) == {b"k:a", b"k:b"}
 
 
 def test_a_capture_has_the_hooks_of_its_block_and_runs_nothing(cache):

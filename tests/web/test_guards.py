@@ -66,7 +66,7 @@ def test_keys_costs_and_plans(site):
     visits = [("tin", 3), ("tin", 3), ("gold", 8), ("lead", 3)]
     pages = [site.get(f"/page/{cost}", {"X-Api-Key": key, "X-Tenant": "a"}) for key, cost in visits]
     assert list(map(figures, pages)) == [(200, "4", "1"), (429, "4", "1"), (200, "9", "1"), (429, "12", "1")]
-    assert "gold" not in repr(site.cache._engine.blocking.store.traffic.limits._subjects)
+    assert "gold" not in repr(site.cache._engine.shared.blocking_store.traffic.limits._subjects)
 
 
 @pytest.mark.parametrize("is_async", [False, True])

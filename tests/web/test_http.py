@@ -132,7 +132,10 @@ def test_large_pages_are_stored_compressed_and_oversized_ones_pass(site):
     site.page(lambda seen: "row " * 250 * int(seen.query("kb")[0]), max_body="1MB", query=["kb"])
     assert [len(site.get("/page/1?kb=900").text) for _ in range(2)] == [900_000] * 2
     assert (
-        site.cache._engine.blocking.store._items.currsize < 50_000 < 900_000 < site.cache.stats().local_bytes
+        site.cache._engine.shared.blocking_store._items.currsize
+        < 50_000
+        < 900_000
+        < site.cache.stats().local_bytes
     )
     oversized = site.get("/page/1?kb=1001")
     assert (len(oversized.text), site.renders) == (1_001_000, 2)

@@ -47,4 +47,4 @@ def test_one_unconfirmed_invalidation_does_not_lose_the_others(open_cache, clean
                 cache.delete(key)
         with pytest.raises(BackendUnavailable):
             session.commit()
-    assert set(cache._engine.link.undelivered) == {b"k:a", b"k:b"}
+    assert set(cache._engine.shared.health.undelivered) == {b"k:a", b"k:b"}

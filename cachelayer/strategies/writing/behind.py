@@ -1,19 +1,17 @@
 """Write-behind: the journal first, and the database later."""
 
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from cachelayer.backend import run
-from cachelayer.core.calls import Ttl
+from cachelayer.core.engine import CacheLike
+from cachelayer.core.policy import Ttl
 from cachelayer.errors import ConfigError
 from cachelayer.strategies.writing.flusher import Plan
 from cachelayer.strategies.writing.journals import journal_opener
 from cachelayer.strategies.writing.queue import Backlog, DeadLetter, Intake, Queue
 from cachelayer.strategies.writing.rows import AsyncTable, Callback, K, RowTags, Table, V, read_shape
 from cachelayer.units import Duration, to_positive, to_seconds
-
-if TYPE_CHECKING:
-    from cachelayer.cache import Cache
 
 _MAX_BATCH_SIZE = 10_000
 
@@ -29,7 +27,7 @@ class WriteBehind(Table[K, V]):
 
     def __init__(
         self,
-        cache: "Cache",
+        cache: CacheLike,
         name: str,
         *,
         load: Callable[[K], V | Awaitable[V | None] | None],

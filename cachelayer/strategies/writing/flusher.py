@@ -15,13 +15,13 @@ from math import inf
 from typing import Any, NamedTuple
 
 from cachelayer.backend import run
-from cachelayer.backend.journal import FLUSHER_LEASE_SECONDS, Entry, Journal, Journals, Status
+from cachelayer.backend.journal import FLUSHER_LEASE_SECONDS, Journal, JournalEntry, Journals, Status
 from cachelayer.core.engine import Engine
 from cachelayer.core.invalidation import invalidate_now
-from cachelayer.core.link import OnceAMinute, log
-from cachelayer.core.runtime import Runtime, Signal
 from cachelayer.errors import BackendUnavailable, CacheError, UncacheableValue
+from cachelayer.logs import OnceAMinute, log
 from cachelayer.runtime import process, threads
+from cachelayer.runtime.runtimes import Runtime, Signal
 from cachelayer.strategies.writing import records
 from cachelayer.strategies.writing.failures import describe, is_about_data, is_outage
 from cachelayer.strategies.writing.handover import Foreign, Handover, Writes
@@ -196,7 +196,7 @@ class Flusher:
                 if entry.version > row.version:
                     row.version, row.retry_at = entry.version, 0
 
-    def _failed(self, error: Exception, batch: Sequence[Entry]) -> None:
+    def _failed(self, error: Exception, batch: Sequence[JournalEntry]) -> None:
         """Once halving can't explain the failures, the database seems to be in trouble, and gets time."""
         if batch[-1].id > self._trouble.last_id:
             self._trouble = _Trouble(batch[-1].id, self._saves)
@@ -259,7 +259,7 @@ class Flusher:
         await self.invalidate(keys)
         return True
 
-    def read(self, entries: Sequence[Entry]) -> tuple[Writes, Foreign]:
+    def read(self, entries: Sequence[JournalEntry]) -> tuple[Writes, Foreign]:
         """Return the writes that are whole, and those that begin or prolong a handover."""
         whole: Writes = {}
         foreign: Foreign = {}
@@ -276,7 +276,7 @@ class Flusher:
                 self._leave(entry, why)
         return whole, foreign
 
-    def _leave(self, entry: Entry, why: str) -> None:
+    def _leave(self, entry: JournalEntry, why: str) -> None:
         plan = self._plan
         self.handover = self.handover or Handover(self, plan.name, plan.batch_size, plan.max_delay)
         self.handover.note(entry)
@@ -286,8 +286,8 @@ class Flusher:
     async def invalidate(self, keys: Sequence[bytes]) -> None:
         await invalidate_now(self._engine, self._runtime, keys)
 
-    async def take(self, first: int, count: int) -> list[Entry]:
-        entries: list[Entry] | None = []
+    async def take(self, first: int, count: int) -> list[JournalEntry]:
+        entries: list[JournalEntry] | None = []
         try:
             entries = await self._runtime.see_through(self._journal.take(self._name, first, count))
         finally:  # Even after a failure or a cancellation, there may be a lease to end.
@@ -327,7 +327,7 @@ class Flusher:
                 await runtime.clean_up()
 
     async def settle(
-        self, batch: Sequence[Entry], saved: bool, done: Sequence[int], error: str | None = None
+        self, batch: Sequence[JournalEntry], saved: bool, done: Sequence[int], error: str | None = None
     ) -> None:
         """Insists, because only the journal can tell whether this flusher was replaced while it saved."""
         while True:

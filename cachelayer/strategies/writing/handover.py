@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Protocol
 
-from cachelayer.backend.journal import Entry, Status
-from cachelayer.core.link import OnceAMinute, log
+from cachelayer.backend.journal import JournalEntry, Status
+from cachelayer.logs import OnceAMinute, log
 from cachelayer.strategies.writing import records
 from cachelayer.strategies.writing.failures import describe, is_outage
 from cachelayer.strategies.writing.records import Write
@@ -27,22 +27,22 @@ _SHORTEST_REST, _LONGEST_REST = 1.0, 60.0
 _STEP_ASIDE = 0.25
 """Longer than a flusher that was refused waits before it asks again."""
 
-Writes = dict[Entry, Write]
-Foreign = dict[Entry, Write | str]
+Writes = dict[JournalEntry, Write]
+Foreign = dict[JournalEntry, Write | str]
 """Each one's readable part, or why it has none."""
 
 
 class Saver(Protocol):
     """The flusher's steps."""
 
-    async def take(self, first: int, count: int) -> list[Entry]: ...
+    async def take(self, first: int, count: int) -> list[JournalEntry]: ...
 
-    def read(self, entries: Sequence[Entry]) -> tuple[Writes, Foreign]: ...
+    def read(self, entries: Sequence[JournalEntry]) -> tuple[Writes, Foreign]: ...
 
     async def save(self, batch: Writes) -> Exception | None: ...
 
     async def settle(
-        self, batch: Sequence[Entry], saved: bool, done: Sequence[int], error: str | None = None
+        self, batch: Sequence[JournalEntry], saved: bool, done: Sequence[int], error: str | None = None
     ) -> None: ...
 
     async def invalidate(self, keys: Sequence[bytes]) -> None: ...
@@ -79,7 +79,7 @@ class Handover:
         self._reviewed: tuple[float, float] = -1, inf
         self._logging = OnceAMinute()
 
-    def note(self, entry: Entry) -> None:
+    def note(self, entry: JournalEntry) -> None:
         self._last_write = max(self._last_write, records.time_of(entry.record or b"") or self._began)
         if self._round:
             self._round.found_any = True
@@ -165,7 +165,9 @@ class Handover:
         else:
             this.errors[batch[0].key] = f"{records.UNREADABLE}: {doubt}. Its part gave {describe(error)}"
 
-    async def _give_up(self, entries: list[Entry], saved: list[Entry], unsaved: dict[Entry, str]) -> None:
+    async def _give_up(
+        self, entries: list[JournalEntry], saved: list[JournalEntry], unsaved: dict[JournalEntry, str]
+    ) -> None:
         """Remove those that are saved in part, or else make dead letters of those with the same error."""
         batch, error = saved, None
         if not saved:

@@ -10,8 +10,8 @@ from cachelayer.backend.journal import Journals, JournalTerms
 from cachelayer.backend.threaded import in_threads
 from cachelayer.config import read_server_url
 from cachelayer.core.engine import Engine
-from cachelayer.core.names import journal_name
 from cachelayer.errors import ConfigError
+from cachelayer.serialization.names import journal_name
 from cachelayer.urls import find_backend
 
 _SQLITE = "sqlite:///"

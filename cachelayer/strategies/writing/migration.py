@@ -9,9 +9,9 @@ from time import monotonic
 from typing import Any
 from weakref import WeakSet
 
-from cachelayer.core.classes import classes_called, definition_of, exposed, path_of
-from cachelayer.core.kinds import Kind, added_kind, kind_named, kind_of
-from cachelayer.core.schemas import Schema, first_format_fields, first_format_shape
+from cachelayer.serialization.classes import classes_called, definition_of, exposed, path_of
+from cachelayer.serialization.schemas import Schema, first_format_fields, first_format_shape
+from cachelayer.serialization.types import TypeHandler, added_kind, handler_for, handler_named
 
 _MAX_GUESSES = 500
 _ENUMS = ("enum", "flag")
@@ -21,7 +21,7 @@ class Mismatch(Exception):
     """This process can't build the value at all."""
 
 
-def describe(kind: Kind) -> object:
+def describe(kind: TypeHandler) -> object:
     """A kind's entry in a record's table: a name and a shape, or a map with those as its keys.
 
     Readers of the first format unpack either as a pair, and never see the schema in the map's values.
@@ -39,14 +39,14 @@ class Migration:
         self.doubts: set[str] = set()
         """Why the value may not be all that was written."""
 
-    def resolve(self, entry: Any) -> Kind:
+    def resolve(self, entry: Any) -> TypeHandler:
         name, shape = entry
         theirs = None
         if isinstance(entry, dict):
             name, theirs = entry[name], Schema(*entry[shape])
         elif kind := added_kind(name, shape):
             return kind
-        kind = kind_named(name) or self._find_elsewhere(name, shape, theirs)
+        kind = handler_named(name) or self._find_elsewhere(name, shape, theirs)
         if kind.schema is None:
             if kind.shape != shape:
                 raise Mismatch(f"{_title(name)} is registered with another version")
@@ -57,11 +57,11 @@ class Migration:
         adapt = self._member if kind.schema.form in _ENUMS else self._instance
         return dataclasses.replace(kind, build=partial(adapt, kind, theirs))
 
-    def _find_elsewhere(self, name: str, shape: str, theirs: Schema | None) -> Kind:
+    def _find_elsewhere(self, name: str, shape: str, theirs: Schema | None) -> TypeHandler:
         """A run-time class whose body has changed, or a class that has moved."""
         path, _, digests = name.partition("#")
         origin = digests.partition(".")[0] if "." in digests else ""  # The first format has only a number.
-        found = [kind for cls in _namesakes(path) if (kind := kind_of(cls))]
+        found = [kind for cls in _namesakes(path) if (kind := handler_for(cls))]
         alike = [
             k for k in found if (k.shape == theirs.shape if theirs else shape in (k.first_shape, k.shape))
         ]
@@ -80,7 +80,7 @@ class Migration:
         self.doubts.add(problem)  # They differ in nothing that we can see.
         return matches[0]
 
-    def _member(self, kind: Kind, theirs: Schema | None, parts: list[Any]) -> Any:
+    def _member(self, kind: TypeHandler, theirs: Schema | None, parts: list[Any]) -> Any:
         assert kind.schema
         title, ours = _title(kind.name), kind.schema.fields
         if theirs is None or any(ours.get(name, value) != value for name, value in theirs.fields.items()):
@@ -92,7 +92,7 @@ class Migration:
         except (KeyError, ValueError):
             raise Mismatch(f"{title} lacks one of its members here") from None
 
-    def _instance(self, kind: Kind, theirs: Schema | None, parts: list[Any]) -> Any:
+    def _instance(self, kind: TypeHandler, theirs: Schema | None, parts: list[Any]) -> Any:
         ours, title = kind.schema, _title(kind.name)
         assert ours
         if theirs is None and not ours.slots and type(parts[0]) is dict:  # The names are in the value itself.
@@ -138,7 +138,7 @@ def _classes_called(qualified_name: str, second: int) -> WeakSet[type]:
     return WeakSet(classes_called(qualified_name))
 
 
-def _default(kind: Kind, name: str, values: dict[str, Any]) -> Any:
+def _default(kind: TypeHandler, name: str, values: dict[str, Any]) -> Any:
     cls = kind.cls
     if issubclass(cls, tuple):
         if name in (defaults := getattr(cls, "_field_defaults", {})):
@@ -156,7 +156,7 @@ def _default(kind: Kind, name: str, values: dict[str, Any]) -> Any:
     raise _no_default(kind, name)
 
 
-def _pydantic_default(kind: Kind, name: str, field: Any, values: dict[str, Any]) -> Any:
+def _pydantic_default(kind: TypeHandler, name: str, field: Any, values: dict[str, Any]) -> Any:
     if field.is_required():
         raise _no_default(kind, name)
     if getattr(field, "default_factory_takes_validated_data", False):
@@ -164,7 +164,7 @@ def _pydantic_default(kind: Kind, name: str, field: Any, values: dict[str, Any])
     return field.get_default(call_default_factory=True)
 
 
-def _no_default(kind: Kind, name: str) -> Mismatch:
+def _no_default(kind: TypeHandler, name: str) -> Mismatch:
     return Mismatch(f"it lacks the field {name!r} of {_title(kind.name)}, which has no default")
 
 

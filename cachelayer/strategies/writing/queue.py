@@ -11,11 +11,8 @@ from typing import Any
 from cachelayer.backend import run
 from cachelayer.backend.journal import Journal, Journals
 from cachelayer.backend.threaded import in_threads
-from cachelayer.core.calls import Call
 from cachelayer.core.invalidation import apply_own, invalidate_now
-from cachelayer.core.link import BATCH
-from cachelayer.core.reporter import Figures
-from cachelayer.core.runtime import Runtime, Signal
+from cachelayer.core.reporter import Metrics
 from cachelayer.errors import (
     BackendUnavailable,
     ConfigError,
@@ -24,7 +21,10 @@ from cachelayer.errors import (
     UncacheableArgument,
     UncacheableValue,
 )
+from cachelayer.local.entries import Call
 from cachelayer.runtime import process
+from cachelayer.runtime.runtimes import Runtime, Signal
+from cachelayer.shared.health import BATCH
 from cachelayer.strategies.by_key import listed
 from cachelayer.strategies.writing import records
 from cachelayer.strategies.writing.flusher import Flusher, Plan
@@ -81,10 +81,10 @@ class Queue(Rows):
         with self.engine.lock:
             self.engine.parts.add(self)
 
-    def figures(self) -> Figures:
+    def figures(self) -> Metrics:
         status = run(self._journal(self.engine.blocking).status())
         shared = {"backlog": status.backlog, "oldest_seconds": status.age, "dead_letters": status.dead}
-        return Figures("write-behind", self.name, {}, shared)
+        return Metrics("write-behind", self.name, {}, shared)
 
     def _restart(self, forked: bool) -> None:
         old, flusher = self._journals, self._flusher

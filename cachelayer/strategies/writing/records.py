@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from cachelayer.backend import Slot
 from cachelayer.backend.journal import Dead
-from cachelayer.core.codec import Codec, Unreadable, written_at
 from cachelayer.errors import UncacheableValue
+from cachelayer.serialization.codec import Codec, Unreadable, written_at
 from cachelayer.strategies.writing.migration import Migration, Mismatch, describe
 from cachelayer.strategies.writing.rows import DELETED
 

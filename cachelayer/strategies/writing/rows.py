@@ -8,25 +8,24 @@ from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
 from math import isfinite
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from cachelayer.backend import EVERYTHING, run
+from cachelayer.backend import run
 from cachelayer.config import takes_arguments
-from cachelayer.core.calls import Call, Policy, Source, Ttl
-from cachelayer.core.engine import Engine
-from cachelayer.core.keys import PLAIN, declared, digest, freeze, named_and_variant
-from cachelayer.core.names import call_name, check_entry_tags, function_name, tag_name
-from cachelayer.core.reading import read
-from cachelayer.core.runtime import Runtime
-from cachelayer.core.scopes import frozen_scope
+from cachelayer.core.engine import CacheLike, Engine
+from cachelayer.core.policy import Policy, Ttl
+from cachelayer.core.read_through import read
 from cachelayer.errors import ConfigError
+from cachelayer.local.entries import Call, Source
 from cachelayer.runtime import cleanup
+from cachelayer.runtime.runtimes import Runtime
+from cachelayer.serialization.keys import PLAIN, freeze
+from cachelayer.serialization.names import check_entry_tags, tag_name
+from cachelayer.serialization.scopes import frozen_scope
 from cachelayer.strategies.by_key import local_key
 from cachelayer.strategies.identity import fingerprint_of
+from cachelayer.strategies.keyspace import Keyspace
 from cachelayer.strategies.options import checked_ttl, is_async
-
-if TYPE_CHECKING:
-    from cachelayer.cache import Cache
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -89,10 +88,10 @@ class Shape:
     load: Callback
     policy: Policy
     tags: RowTags
-    variant: bytes
+    fingerprint: tuple[Hashable, ...]
 
 
-def read_shape(cache: "Cache", name: str, load: Callable[[Any], Any], ttl: Ttl, tags: RowTags) -> Shape:
+def read_shape(cache: CacheLike, name: str, load: Callable[[Any], Any], ttl: Ttl, tags: RowTags) -> Shape:
     if not (isinstance(name, str) and name):
         raise ConfigError("the name must be a string that isn't empty")
     if not (tags is None or callable(tags)):
@@ -104,32 +103,27 @@ def read_shape(cache: "Cache", name: str, load: Callable[[Any], Any], ttl: Ttl, 
         loader,
         policy,
         tags,
-        digest(freeze(("rows", fingerprint_of(load), fingerprint_of(tags))), 6),
+        (freeze((fingerprint_of(load), fingerprint_of(tags))), "rows"),
     )
 
 
 class Rows(ABC):
     def __init__(self, shape: Shape) -> None:
         self.engine, self.name, self.load, self.policy = shape.engine, shape.name, shape.load, shape.policy
-        self._name, self._variant, self._tags = function_name(shape.name), shape.variant, shape.tags
-        self.source, _ = self.engine.register(Source(shape.name), self._variant, None)
+        self._keyspace = Keyspace(self.engine, Source(shape.name), shape.policy, shape.fingerprint)
+        self.source, self._tags = self._keyspace.source, shape.tags
         self._scope = frozen_scope(self.engine.settings.scope.of_values)
 
     def local_key(self, key: object) -> Hashable:
         return (row_key(key), self._scope()) if self._scope else row_key(key)
 
     def name_of(self, key: object) -> bytes:
-        return call_name(self._name, declared(row_key(key)))
+        return self._keyspace.name_of(row_key(key))
 
     def call(self, key: object, frozen: Any) -> Call:
-        row, variant = frozen, self._variant
-        if self._scope:
-            row, scope = frozen
-            variant = digest((variant, scope), 6)
-        row, variant = named_and_variant(row, variant)
-        name = call_name(self._name, row)
+        row, scope = frozen if self._scope else (frozen, None)
         tags = map(tag_name, check_entry_tags(self._tags(key))) if self._tags else ()
-        return Call(name, variant, (name, EVERYTHING, self._name, *tags), 1, self.source, frozen)
+        return self._keyspace.call(frozen, row, (scope,) if self._scope else None, tags)
 
     async def read(self, runtime: Runtime, key: object, frozen: Hashable) -> Any:
         call = self.call(key, frozen)

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from hashlib import sha256
 from weakref import WeakSet
 
-from cachelayer.backend.journal import Appended, Dead, Entry, Journal, Status
+from cachelayer.backend.journal import Appended, Dead, Journal, JournalEntry, Status
 from cachelayer.errors import BackendUnavailable, ConfigError
 from cachelayer.runtime import process
 from cachelayer.strategies.writing.file_lock import FileLock, try_lock
@@ -108,7 +108,7 @@ class SqliteJournal(Journal):
             return Status(0, 0, 0, 0, dead)
         return Status(entries, oldest[0], newest[0], abs(time.time() - oldest[1]), dead)
 
-    async def take(self, flusher: bytes, first: int, count: int) -> list[Entry] | None:
+    async def take(self, flusher: bytes, first: int, count: int) -> list[JournalEntry] | None:
         query = "SELECT id, key FROM cachelayer1_entries WHERE journal = ? AND id >= ? ORDER BY id LIMIT ?"
         with self._transaction("DEFERRED") as db:
             if not self._become(flusher):
@@ -116,7 +116,7 @@ class SqliteJournal(Journal):
             entries, seen, size = [], set(), 0
             for number, key in db.execute(query, (self._name, first, count)).fetchall():
                 entries.append(
-                    entry := Entry(number, key, *((0, None) if key in seen else self._latest(db, key)))
+                    entry := JournalEntry(number, key, *((0, None) if key in seen else self._latest(db, key)))
                 )
                 seen.add(key)
                 if (size := size + len(entry.record or b"")) > _MAX_BATCH_BYTES:
@@ -135,7 +135,7 @@ class SqliteJournal(Journal):
     async def settle(
         self,
         flusher: bytes,
-        taken: Sequence[Entry],
+        taken: Sequence[JournalEntry],
         saved: bool,
         done: Sequence[int],
         error: str | None = None,

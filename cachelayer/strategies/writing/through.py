@@ -10,17 +10,19 @@ A writer can be killed between the two, so nothing may be cached while it saves:
 
 import time
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cachelayer.backend import Busy, Granted, Slot
-from cachelayer.core.calls import Call, Ttl
-from cachelayer.core.deferred import held_for
-from cachelayer.core.flights import Outcome
+from cachelayer.core.deferred import deferred_block
+from cachelayer.core.engine import CacheLike
 from cachelayer.core.invalidation import invalidate
-from cachelayer.core.loading import end_leases, position_now, replace_since
-from cachelayer.core.loads import note_makeshift
-from cachelayer.core.runtime import Runtime
+from cachelayer.core.policy import Ttl
+from cachelayer.core.reload import position_now, replace_since
+from cachelayer.core.singleflight import Outcome
 from cachelayer.errors import BackendUnavailable, ConfigError, LoadTimeout
+from cachelayer.local.entries import Call
+from cachelayer.runtime.load_context import note_do_not_store
+from cachelayer.runtime.runtimes import Runtime
 from cachelayer.strategies.writing.rows import (
     DELETED,
     AsyncTable,
@@ -34,9 +36,6 @@ from cachelayer.strategies.writing.rows import (
     read_shape,
 )
 
-if TYPE_CHECKING:
-    from cachelayer.cache import Cache
-
 _SHORTEST_POLL, _LONGEST_POLL = 0.0005, 0.02
 
 
@@ -48,7 +47,7 @@ class WriteThrough(Table[K, V]):
 
     def __init__(
         self,
-        cache: "Cache",
+        cache: CacheLike,
         name: str,
         *,
         load: Callable[[K], V | Awaitable[V | None] | None],
@@ -73,7 +72,7 @@ class _Through(Rows):
 
     async def fetch(self, runtime: Runtime, key: object, call: Call) -> Any:
         if isinstance(await self._ask_for_lease(runtime, call, self._new_owner(), 0), Busy):
-            note_makeshift()
+            note_do_not_store()
         return await self.load(runtime, key)
 
     async def write(self, runtime: Runtime, key: object, value: object) -> bool:
@@ -86,7 +85,7 @@ class _Through(Rows):
             ttl = engine.jittered(self.policy.seconds(value))
             outcome = Outcome(engine.codec.decode(payload, call), call.names, 0, payload, ttl=ttl)
         arguments = (key, value) if outcome else (key,)
-        if held_for(engine):  # A transaction is open, and nothing is true until it has ended.
+        if deferred_block(engine):  # A transaction is open, and nothing is true until it has ended.
             await invalidate(engine, runtime, [call.key])
             await callback(runtime, *arguments)
             return True
@@ -98,7 +97,7 @@ class _Through(Rows):
     async def _write(
         self, runtime: Runtime, call: Call, outcome: Outcome | None, save: Callable[[], Awaitable[object]]
     ) -> bool:
-        engine, owner, leases = self.engine, self._new_owner(), self.engine.follower.leases
+        engine, owner, leases = self.engine, self._new_owner(), self.engine.shared.leases
         is_leased = await self._take_lease(runtime, call, owner)
         try:
             await invalidate(engine, runtime, [call.key])
@@ -113,12 +112,12 @@ class _Through(Rows):
             return await invalidate(engine, runtime, [call.key])
         finally:
             leases.forget(owner)
-            if is_leased and not engine.link.down:
-                await end_leases(engine, runtime, [(_write_slot(call), owner)])
+            if is_leased and not engine.shared.health.down:
+                await engine.shared.end_leases(runtime, [(_write_slot(call), owner)])
 
     async def _take_lease(self, runtime: Runtime, call: Call, owner: bytes) -> bool:
         """False if the server can't be asked. The write goes ahead, and its invalidation is replayed."""
-        leases, timeout = self.engine.follower.leases, self.policy.load_timeout
+        leases, timeout = self.engine.shared.leases, self.policy.load_timeout
         give_up, pause = time.monotonic() + timeout, _SHORTEST_POLL
         while isinstance(
             answer := await self._ask_for_lease(runtime, call, owner, leases.first_term(timeout)), Busy
@@ -134,19 +133,15 @@ class _Through(Rows):
         return isinstance(answer, Granted)
 
     async def _ask_for_lease(self, runtime: Runtime, call: Call, owner: bytes, term: float) -> object:
-        engine = self.engine
-        if not engine.follower.ready.is_set:
-            await engine.warm_up(runtime)
         try:
-            await engine.link.clear_the_way(runtime)
-            return await runtime.store.claim(_write_slot(call), owner, term, self.policy.load_timeout, False)
-        except BackendUnavailable as error:
-            engine.link.failed(error)
+            async with self.engine.shared.session(runtime) as store:
+                return await store.claim(_write_slot(call), owner, term, self.policy.load_timeout, False)
+        except BackendUnavailable:
             return None
 
     def _new_owner(self) -> bytes:
         """Named like a process of its own, as no lease stands in the way of the process that holds it."""
-        return self.engine.follower.leases.new_owner().replace(b".", b"-") + b".0"
+        return self.engine.shared.leases.new_owner().replace(b".", b"-") + b".0"
 
 
 def _write_slot(call: Call) -> Slot:

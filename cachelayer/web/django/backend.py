@@ -16,11 +16,18 @@ from django.utils import timezone, translation
 from cachelayer.backend import run
 from cachelayer.cache import Cache
 from cachelayer.config import Scopes, read_config, read_scope
-from cachelayer.core.release import release_of
-from cachelayer.core.scopes import Scope, frozen_scope
 from cachelayer.errors import BackendUnavailable, ConfigError, UncacheableValue
+from cachelayer.release.fingerprint import release_of
+from cachelayer.serialization.scopes import Scope, frozen_scope
 from cachelayer.strategies.by_key import ScopedKey
-from cachelayer.strategies.changing import DELETE, KEEP_LIFE, KEEP_VALUE, LEAVE, MISSING, change
+from cachelayer.strategies.compare_and_swap import (
+    DELETE,
+    KEEP_LIFE,
+    KEEP_VALUE,
+    LEAVE,
+    MISSING,
+    compare_and_swap,
+)
 from cachelayer.units import MAX_SECONDS
 from cachelayer.urls import parse_url
 
@@ -106,7 +113,7 @@ class DjangoCache(BaseCache):
         return MAX_SECONDS if timeout is None else max(0, min(float(timeout), MAX_SECONDS))
 
     def _change(self, key: Any, version: int | None, how: Any, life: float) -> tuple[Any, Any]:
-        return run(change(self._engine, self._engine.blocking, self._key(key, version), how, life))
+        return run(compare_and_swap(self._engine, self._engine.blocking, self._key(key, version), how, life))
 
     def get(self, key: Any, default: Any = None, version: int | None = None) -> Any:
         return self._unscoped.get(self._key(key, version), default)

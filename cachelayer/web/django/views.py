@@ -12,7 +12,7 @@ from django.views import View as ClassBasedView
 
 from cachelayer.backend import run
 from cachelayer.cache import Cache
-from cachelayer.core.calls import Ttl
+from cachelayer.core.policy import Ttl
 from cachelayer.errors import ConfigError
 from cachelayer.strategies.identity import layers_of
 from cachelayer.traffic import RateLimiter

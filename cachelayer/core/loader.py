@@ -1,0 +1,104 @@
+"""One run of a loader: its context, its counts, and its result as bytes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cachelayer.backend import Raised
+from cachelayer.core.dependencies import dependencies, most_dependencies
+from cachelayer.core.engine import Engine
+from cachelayer.core.freshness import new_age
+from cachelayer.core.policy import Policy
+from cachelayer.core.singleflight import Outcome
+from cachelayer.core.unstored import note_unstored
+from cachelayer.local.entries import Call
+from cachelayer.runtime.load_context import (
+    DO_NOT_STORE,
+    UNKNOWN,
+    Load,
+    current,
+    running,
+)
+from cachelayer.runtime.runtimes import Runtime
+from cachelayer.serialization.codec import compressed
+
+
+async def load_alone(runtime: Runtime, call: Call, loader: Callable[[], Any]) -> Outcome:
+    """Just call the loader, for a caller that can't wait for the key's flight."""
+    call.source.loads += 1
+    return Outcome(await runtime.call(loader), call.names, 0)
+
+
+async def run_loader(
+    engine: Engine,
+    runtime: Runtime,
+    calls: Sequence[Call],
+    policy: Policy,
+    loader: Callable[[], Any],
+    this: Load,
+    is_batch: bool,
+) -> list[Outcome]:
+    """Run the loader and encode its result. An outcome's TTL is 0 if it mustn't be kept."""
+    source, outcomes, began = calls[0].source, [], engine.clock()
+    this.refreshes |= policy.refreshes or bool(this.parent and this.parent.refreshes)
+    running.add(this)
+    token = current.set(this)
+    try:
+        if policy.breaker:
+            with policy.breaker.guard(policy.catch):
+                source.loads += 1
+                result = await runtime.call(loader)
+        else:
+            source.loads += 1
+            result = await runtime.call(loader)
+        for index, call in enumerate(calls):
+            value = result[index] if is_batch else result
+            payload = engine.codec.encode(value, call, source.name or "the loader")
+            if source.compresses:
+                payload = compressed(payload)
+            outcomes.append(outcome := Outcome(value, call.names, 0, payload))
+            if policy.when is None or policy.when(value):
+                source.results += 1
+                source.result_bytes += (size := len(payload))
+                if size > source.largest_result:
+                    source.largest_result = size
+                outcome.ttl = engine.jittered(policy.seconds(value))
+                if call.is_refreshable:
+                    outcome.age = new_age(policy, outcome.ttl, engine.clock() - began)
+    except (Exception, Raised) as error:
+        source.errors += 1
+        cause = error.args[0] if isinstance(error, Raised) else error
+        asked = frozenset(call.local_key for call in calls) if is_batch else frozenset()
+        outcomes = [Outcome(None, call.names, 0, error=cause, failed_with=asked) for call in calls]
+    finally:
+        source.load_seconds += engine.clock() - began
+        if this.permit:
+            this.permit.end()
+        running.discard(this)
+        try:  # noqa: SIM105
+            current.reset(token)
+        except ValueError:  # Its loop was closed under it, and the collector is ending it.
+            pass
+    if this.parent:
+        this.parent.stale_at = min(this.parent.stale_at, this.stale_at)
+    for outcome in outcomes:
+        outcome.stale_at = this.stale_at
+        if this.tainted and this.since is not None:
+            outcome.vouched, outcome.ttl = False, 0
+    if this.inherited or this.missed:
+        _add_dependencies(engine, this, calls, outcomes)
+    return outcomes
+
+
+def _add_dependencies(engine: Engine, this: Load, calls: Sequence[Call], outcomes: list[Outcome]) -> None:
+    source, names, most = calls[0].source, dependencies(this, calls), most_dependencies(calls)
+    if len(names) > most:
+        names = {DO_NOT_STORE, UNKNOWN}  # Nothing that is built on it can be stored either.
+        if any(outcome.ttl for outcome in outcomes):
+            problem = "it depends on over %s tags and keys"
+            note_unstored(engine, source, "too-many-dependencies", problem, f"{most:,}")
+    elif this.has_changed_its_input and any(outcome.ttl for outcome in outcomes):
+        note_unstored(engine, source, "changed-its-input", "it changed a key after using that key's value")
+    for outcome in outcomes:
+        outcome.names += tuple(names.difference(outcome.names))
+        if DO_NOT_STORE in names:
+            outcome.ttl = 0

@@ -1,0 +1,1 @@
+"""The local tier: this process's bounded copies."""

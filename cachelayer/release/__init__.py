@@ -1,0 +1,1 @@
+"""The fingerprint of the app's code and templates."""

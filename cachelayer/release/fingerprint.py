@@ -1,0 +1,100 @@
+"""The release: a fingerprint of the app's code and templates, which separates the results of deploys.
+
+It is taken from the files and not from the imported modules, as a web process and a worker import different
+ones. Each file is read once, when the first function is decorated: a later deploy may overwrite the files
+while this process still runs the old code.
+"""
+
+import inspect
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping
+from functools import cache
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cachelayer.config import Settings
+from cachelayer.logs import log
+from cachelayer.release.files import source_files
+from cachelayer.release.folders import (
+    Root,
+    roots_of_django,
+    roots_of_import,
+    roots_of_jinja,
+    roots_of_module,
+)
+from cachelayer.release.python_source import imported_names, without_comments
+
+_SLOW_SECONDS = 2.0
+
+
+class _File(NamedTuple):
+    digest: bytes
+    imports: frozenset[str]
+
+
+def release_of(settings: Settings, function: Callable[..., Any] | None = None) -> str:
+    """The release of the app that has the function and is decorating it. With none, of the Django project."""
+    if settings.version is not None:
+        return f"version {settings.version}"
+    modules = [_globals_of(function), _globals_of_caller()] if function else []
+    roots = [root for module in modules for root in roots_of_module(module)]
+    roots += [*roots_of_django(), *(root for module in modules for root in roots_of_jinja(module))]
+    return _fingerprint(tuple(dict.fromkeys(roots)))
+
+
+def _globals_of(function: Any) -> Mapping[str, Any]:
+    function = inspect.unwrap(getattr(function, "func", function))
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    return getattr(function, "__globals__", None) or getattr(module, "__dict__", {})
+
+
+def _globals_of_caller() -> Mapping[str, Any]:
+    frame = inspect.currentframe()
+    while frame and str(frame.f_globals.get("__name__")).startswith("cachelayer."):
+        frame = frame.f_back
+    return frame.f_globals if frame else {}
+
+
+@cache
+def _fingerprint(first_roots: tuple[Root, ...]) -> str:
+    """Paths count from their root, so that a release is the same wherever it is unpacked."""
+    began, roots = time.monotonic(), list(first_roots)
+    parts: dict[str, bytes] = {}
+    followed: set[str] = set()
+    for root in roots:
+        imports: set[str] = set()
+        for path in _paths(root):
+            if path not in parts and (file := _read(path)):
+                parts[path] = os.fsencode(path[len(root.path) :]) + b"\0" + file.digest
+                imports |= file.imports
+        found = [other for name in sorted(imports - followed) for other in roots_of_import(name)]
+        roots += [other for other in found if other not in roots]
+        followed |= imports
+    if (seconds := time.monotonic() - began) > _SLOW_SECONDS:
+        log.warning(
+            "reading the app's files in %s took %.1f s: to skip that, give each deploy a Cache(version=...)",
+            roots[0].path,
+            seconds,
+        )
+    return blake2b(b"".join(sorted(parts.values())), digest_size=16).hexdigest()
+
+
+@cache
+def _paths(root: Root) -> list[str]:
+    return list(source_files(*root)) if os.path.isdir(root.path) else [root.path]
+
+
+@cache
+def _read(path: str) -> _File | None:
+    try:
+        if not os.path.isfile(path):  # Opening a pipe would block.
+            return None
+        content, imports = Path(path).read_bytes(), frozenset[str]()
+    except OSError:
+        return None
+    if path.endswith(".py"):
+        content, imports = without_comments(content), imported_names(content)
+    return _File(blake2b(content, digest_size=16).digest(), imports)

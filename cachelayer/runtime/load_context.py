@@ -1,0 +1,110 @@
+"""The load that the running code belongs to, and the names of what it reads."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import Context, ContextVar, copy_context
+from dataclasses import dataclass, field
+from math import inf
+from typing import Protocol
+
+from cachelayer.backend import is_key
+
+DO_NOT_STORE = b"!"
+"""Inherited like a tag from a value that will do for now, such as a stale one. Nothing with it is stored."""
+UNKNOWN = b"!unknown"
+"""Stands for names that were too many to keep. No check can show that a result with it is current."""
+
+
+class Joinable(Protocol):
+    joined_by: tuple["Load", ...]
+
+
+class Releasable(Protocol):
+    def end(self) -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class Load:
+    source: object
+    tier: object
+    """The local tier of the cache that is loading."""
+    since: int | None
+    """The log's position before the loader began. None if the server couldn't be asked."""
+    inherited: set[bytes]
+    parent: "Load | None"
+    flights: Collection[Joinable]
+    permit: Releasable | None
+    """Its permit from the bulkhead, if a limit applies."""
+    tainted: bool = False
+    """It used a value that the server never vouched for."""
+    stale_at: float = inf
+    refreshes: bool = False
+    """It is a refresh, or part of one."""
+    missed: set[bytes] = field(default_factory=set)
+    """The names of the keys that it asked for in vain."""
+    own_writes: dict[bytes, int] = field(default_factory=dict)
+    """The position at which it wrote a key whose value it hadn't used. Such a write doesn't void it."""
+    has_changed_its_input: bool = False
+
+
+current: ContextVar[Load | None] = ContextVar("cachelayer_load", default=None)
+running: set[Load] = set()
+"""While this is empty, a hit needn't look at `current`."""
+
+
+def current_load() -> Load | None:
+    load = current.get()
+    return load if load in running else None  # A task that a loader started can outlive it.
+
+
+def inherit(names: tuple[bytes, ...], vouched: bool = True) -> None:
+    """Note that the running load, if any, used an entry."""
+    if running and (load := current_load()):
+        load.inherited.update(names)
+        if not vouched:
+            load.tainted = True
+
+
+def note_miss(names: tuple[bytes, ...]) -> None:
+    if load := current_load():
+        load.missed.update(names)
+
+
+def note_write(tier: object, names: Collection[bytes], position: int, keeps_value: bool = False) -> None:
+    """Let a loader fill a key that it found missing, as cache-aside code does, and still be stored."""
+    load, keys = current_load(), list(filter(is_key, names))
+    while load and keys:
+        if load.tier is tier:
+            if not (keeps_value or load.inherited.isdisjoint(keys)):
+                load.has_changed_its_input = True
+                keys = [key for key in keys if key not in load.inherited]
+            load.own_writes.update(dict.fromkeys(keys, position))
+        load = load.parent
+
+
+def note_do_not_store() -> None:
+    if load := current_load():
+        load.inherited.add(DO_NOT_STORE)
+
+
+@contextmanager
+def untracked() -> Iterator[None]:
+    """What the block reads from a cache is no dependency of the running load."""
+    outer = current_load()
+    if outer is None:
+        yield
+        return
+    running.add(part := Load(outer.source, outer.tier, None, set(), outer, (), None))
+    token = current.set(part)
+    try:
+        yield
+    finally:
+        running.discard(part)
+        current.reset(token)
+
+
+def context_of_its_own() -> Context:
+    """The caller's context variables, for work that is no part of the caller's load."""
+    context = copy_context()
+    context.run(current.set, None)
+    return context

@@ -1,0 +1,163 @@
+"""Values as bytes: a checked, versioned envelope around msgpack, or around a signed pickle."""
+
+import hmac
+import pickle
+import struct
+import time
+from collections.abc import Callable
+from inspect import isawaitable, iscoroutine
+from typing import Any, TypeVar
+from zlib import compress, crc32, decompressobj
+
+import msgpack
+
+from cachelayer.backend import Slot
+from cachelayer.errors import ConfigError, UncacheableValue
+from cachelayer.serialization.classes import class_name
+from cachelayer.serialization.keys import digest, freezers
+from cachelayer.serialization.packing import (
+    Describe,
+    Resolve,
+    UnknownType,
+    describe_kind,
+    pack,
+    resolve_kind,
+    unpack,
+)
+from cachelayer.serialization.types import NATIVE, TypeHandler, Unsupported, add_handler
+
+T = TypeVar("T")
+
+_FORMAT = 1
+_HEADER = struct.Struct("<BIiI")  # Format; CRC-32 of all that follows it; the table's length; Unix time.
+_CHECKED = struct.Struct("<iI")
+_CHECKED_FROM, _HEADER_BYTES = 5, _HEADER.size
+_PICKLED = -1  # In place of the table's length.
+_COMPRESSED = -2  # Likewise. The body is another envelope.
+_SIGNATURE_BYTES = 32
+_COMPRESS_FROM = 4096
+MAX_COMPRESSED = 128 * 2**20
+
+
+class Unreadable(Exception):
+    """Stored bytes that must count as a miss."""
+
+
+class OtherRelease(Unreadable):
+    """A sound entry that holds a class which this process lacks, or has in another shape."""
+
+    def __init__(self, name: str, shape_here: str | None) -> None:
+        self.variant = digest((name, shape_here), 4)
+
+
+def register_type(
+    cls: type[T], encode: Callable[[T], Any], decode: Callable[[Any], T], *, version: int | str = 1
+) -> None:
+    """Let instances of exactly `cls` be stored, and be used as arguments.
+
+    `encode` returns anything storable, and `decode` turns that back into an equal instance. Entries
+    written under another `version` read as misses. Register an earlier version first, and `WriteBehind` can
+    still save the writes that it made.
+    """
+    if not (isinstance(cls, type) and callable(encode) and callable(decode)):
+        raise ConfigError("register_type takes a class, an encoding function and a decoding function")
+    if cls in NATIVE or cls in (list, dict, tuple, set, frozenset):
+        raise ConfigError(f"{cls.__name__} is built in, and can't be registered")
+    kind = TypeHandler(
+        class_name(cls),
+        lambda value: [encode(value)],
+        lambda parts: decode(parts[0]),
+        shape=f"v{version}",
+        labels=(".encode()",),
+    )
+    add_handler(cls, kind)
+    freezers.pop(cls, None)
+
+
+def compressed(payload: bytes) -> bytes:
+    """An encoded value, smaller if that is worth the time."""
+    if not _COMPRESS_FROM <= len(payload) <= MAX_COMPRESSED:
+        return payload
+    body = compress(payload, 1)
+    return _envelope(_COMPRESSED, b"", body) if len(body) < 0.9 * len(payload) else payload
+
+
+def _envelope(length: int, table: bytes, body: bytes) -> bytes:
+    now = int(time.time())
+    checksum = crc32(body, crc32(_CHECKED.pack(length, now) + table))
+    return b"".join((_HEADER.pack(_FORMAT, checksum, length, now), table, body))
+
+
+def written_at(payload: bytes | memoryview) -> int | None:
+    """By the writer's clock, in whole seconds. None if this is no sound envelope."""
+    if len(payload) < _HEADER_BYTES:
+        return None
+    version, checksum, _, moment = _HEADER.unpack_from(payload)
+    return moment if version == _FORMAT and checksum == crc32(payload[_CHECKED_FROM:]) else None
+
+
+class Codec:
+    def __init__(self, namespace: str, pickle_secret: bytes | None) -> None:
+        self._namespace = namespace.encode()
+        self._secret = pickle_secret
+
+    def encode(self, value: object, slot: Slot, label: str, describe: Describe = describe_kind) -> bytes:
+        """Raises `UncacheableValue`, naming `label` as where the value came from."""
+        try:
+            table, body = pack(value, describe)
+            length = len(table)
+        except Unsupported as error:
+            body = self._pickle(value, label, error)
+            table, length = self._sign(slot, body), _PICKLED
+        return _envelope(length, table, body)
+
+    def decode(
+        self, payload: bytes | memoryview, slot: Slot, is_inner: bool = False, resolve: Resolve = resolve_kind
+    ) -> Any:
+        """Raises `Unreadable`, whatever is wrong with the bytes."""
+        try:
+            version, checksum, length, _ = _HEADER.unpack_from(payload)
+            if version != _FORMAT or checksum != crc32(payload[_CHECKED_FROM:]):
+                raise Unreadable
+            rest = payload[_HEADER_BYTES:]
+            if length == 0:
+                return msgpack.unpackb(rest, strict_map_key=False, unicode_errors="surrogatepass")
+            if length > 0:
+                return unpack(rest[:length], rest[length:], resolve)
+            if length == _COMPRESSED and not is_inner:
+                return self.decode(memoryview(decompressobj().decompress(rest, MAX_COMPRESSED)), slot, True)
+            signature, body = rest[:_SIGNATURE_BYTES], rest[_SIGNATURE_BYTES:]
+            if self._secret and hmac.compare_digest(signature, self._sign(slot, body)):
+                return pickle.loads(body)
+        except UnknownType as unknown:
+            raise OtherRelease(*unknown.args) from None
+        except Unreadable:
+            raise
+        except Exception as error:
+            raise Unreadable from error
+        raise Unreadable
+
+    def _pickle(self, value: object, label: str, why: Unsupported) -> bytes:
+        if isawaitable(value):
+            if iscoroutine(value):
+                value.close()
+            raise UncacheableValue(
+                f"{label} gave an awaitable: cache an `async def`, or use cache.aio"
+            ) from None
+        path = "".join(reversed(why.path))
+        problem = f"can't store the value from {label}: value{path[:120]} {why.problem}."
+        if not self._secret:
+            raise UncacheableValue(
+                f"{problem} Convert it to plain data, or teach the cache its type with register_type()."
+            ) from None
+        try:
+            return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        except Exception as error:
+            raise UncacheableValue(f"{problem} Pickling it failed too: {error}") from None
+
+    def _sign(self, slot: Slot, body: bytes | memoryview) -> bytes:
+        signature = hmac.new(
+            self._secret or b"", b"cachelayer %b %b " % (self._namespace, slot.key), "sha256"
+        )
+        signature.update(body)
+        return signature.digest()

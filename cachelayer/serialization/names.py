@@ -1,0 +1,95 @@
+"""The names under which keys, tags and functions are stored and invalidated."""
+
+import re
+from collections.abc import Hashable, Iterable
+from functools import partial
+from itertools import islice
+
+from cachelayer.errors import ConfigError
+from cachelayer.serialization.keys import digest
+
+STATS_REQUEST = b"r:"
+"""Invalidating it asks every process for a report."""
+MAX_TAGS = 2000
+_is_readable = re.compile(r"[!-~]{0,120}").fullmatch
+_KINDS = {b"t": "tag", b"k": "key", b"f": "function", b"c": "entry", b"*": "everything"}
+_LOOKS_RANDOM = re.compile(r"[A-Za-z0-9]{24,}|(?=[\w-]*[A-Z])(?=[\w-]*[a-z])(?=[\w-]*\d)[\w-]{20,}", re.ASCII)
+CUT_SHORT = re.compile(r"[\w-]{8}…", re.ASCII)
+_MAX_SPELLINGS, _LONGEST_SHOWN = 200, 120
+_spellings: dict[bytes, str] = {}
+"""Of recent tags that go by their digests."""
+
+
+def _name(kind: bytes, text: Hashable) -> bytes:
+    """Ordinary text stays readable on the server; anything else goes by its digest."""
+    if type(text) is str and _is_readable(text):
+        return kind + b":" + text.encode()
+    return kind + b"#" + digest(text)
+
+
+tag_name = partial(_name, b"t")
+
+
+def key_name(frozen_key: Hashable) -> bytes:
+    return _name(b"k", frozen_key)
+
+
+def function_name(name: str) -> bytes:
+    return _name(b"f", name)
+
+
+def counter_name(name: str) -> bytes:
+    return _name(b"n", name)
+
+
+def journal_name(name: str) -> bytes:
+    return _name(b"j", name)
+
+
+def call_name(function: bytes, frozen_arguments: Hashable) -> bytes:
+    return b"c%b:%b" % (function[1:], digest(frozen_arguments))
+
+
+def check_tags(tags: Iterable[str]) -> list[str]:
+    """Return the tags as plain strings, each once."""
+    if isinstance(tags, str | bytes) or not isinstance(tags, Iterable):
+        raise ConfigError(
+            f"tags must be a list of strings, such as tags=['user:7'], not {type(tags).__name__}"
+        )
+    checked: dict[str, None] = {}
+    for tag in tags:
+        if not isinstance(tag, str):
+            raise ConfigError(f"each tag must be a string, not {type(tag).__name__}")
+        checked[str.__str__(tag)] = None
+    return list(checked)
+
+
+def check_entry_tags(tags: Iterable[str]) -> list[str]:
+    """`check_tags`, within the limit for one entry."""
+    checked = check_tags(tags)
+    if len(checked) > MAX_TAGS:
+        raise ConfigError(f"an entry can have {MAX_TAGS} tags, not {len(checked)}")
+    return checked
+
+
+def tag_names(tags: Iterable[str]) -> list[bytes]:
+    names = {tag_name(tag): tag for tag in check_tags(tags)}
+    if len(_spellings) > _MAX_SPELLINGS:
+        _spellings.clear()
+    _spellings.update(
+        (name, tag[:_LONGEST_SHOWN]) for name, tag in islice(names.items(), 10) if name[1:2] == b"#"
+    )
+    return list(names)
+
+
+def describe(name: bytes) -> tuple[str, str]:
+    """A name's kind and text, for operators."""
+    kind, text = _KINDS.get(name[:1], "other"), _spellings.get(name) or name.decode("latin-1")[2:]
+    if kind == "entry" or (name[1:2] == b"#" and name not in _spellings):
+        return kind, name.decode("latin-1")  # Its digest hides the arguments.
+    return kind, text if kind == "function" else without_secrets(text)
+
+
+def without_secrets(text: str) -> str:
+    """Cut short what looks like a session id or a token."""
+    return _LOOKS_RANDOM.sub(lambda run: run[0][:8] + "…", text)

@@ -1,0 +1,261 @@
+"""The listener thread: it follows the invalidation log, and so keeps the local tier trusted.
+
+Messages bring invalidations at once, but may be lost. A heartbeat fetches whatever was missed, and the
+local tier is trusted for `max_staleness` from the moment that a good one was sent. The same round renews
+leases, replays undelivered invalidations, and notices when an outage ends.
+"""
+
+import queue
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from math import inf
+from typing import Protocol
+
+from cachelayer.backend import (
+    EVERYTHING,
+    Backend,
+    Changes,
+    Deleted,
+    Message,
+    Refused,
+    Released,
+    Store,
+    Subscription,
+    run,
+)
+from cachelayer.errors import BackendUnavailable, CacheError
+from cachelayer.local.tier import LOCAL_ONLY, UNLOGGED, LocalTier
+from cachelayer.logs import log
+from cachelayer.runtime import process, threads
+from cachelayer.runtime.runtimes import Signal
+from cachelayer.serialization.names import STATS_REQUEST
+from cachelayer.shared.health import ServerHealth
+from cachelayer.shared.leases import Leases
+
+_SHORTEST_BEAT, _LONGEST_BEAT = 0.01, 0.4
+_PROBE_EVERY = 0.1
+_RESUBSCRIBE_AFTER = 1.0
+_POLL_EVERY = 1.0
+
+
+class Waiters(Protocol):
+    """The callers that wait for loads and leases."""
+
+    def invalidate(
+        self, names: Sequence[bytes], position: int, positions: Mapping[bytes, int] | None
+    ) -> None: ...
+    def retry(self, key: bytes | None) -> None: ...
+
+
+class Reports(Protocol):
+    """What this process posts for operators."""
+
+    is_asked: bool
+
+    def answer(self, log: Store, process: bytes) -> None: ...
+    def post_history(self, log: Store, process: bytes, is_urgent: bool = False) -> None: ...
+
+
+class InvalidationListener:
+    """Holds nothing that leads back to the cache, so an unclosed cache can still be collected."""
+
+    def __init__(
+        self, backend: Backend, health: ServerHealth, local: LocalTier, flights: Waiters, reporter: Reports
+    ) -> None:
+        self._reporter = reporter
+        self._backend, self._health, self._local, self._flights = backend, health, local, flights
+        self._trust = backend.context.max_staleness
+        self._beat_every = min(max(self._trust / 3, _SHORTEST_BEAT), _LONGEST_BEAT)
+        self._store = backend.open(blocking=True)  # Its own, so that it never queues behind callers.
+        self._start_lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._stopping = False
+        # Unlike an Event, safe to use in a finaliser.
+        self._nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._owner = process.Owner()
+        self._feed: Subscription | None = None
+        self._subscribe_at = self._poll_at = 0.0
+        self._heard = self._overdue = 0
+        self.ready = Signal()
+        """Set once the first heartbeat has been tried."""
+        self.inline = backend.deliver_inline(self._receive)
+        self.leases = Leases(self._store if self.inline else None)
+        if self.inline:
+            local.position = run(self._store.position())
+            local.trusted_until = inf
+            self.ready.set()
+
+    @property
+    def hears_messages(self) -> bool:
+        return self.inline or self._feed is not None
+
+    def start(self) -> bool:
+        """Return whether its thread runs."""
+        if self._thread:
+            return True
+        if process.is_uwsgi_master():
+            self._poll()
+            return False
+        if process.thread_predates_patch():
+            return False
+        with self._start_lock:
+            if not (self._thread or self.inline or self._stopping):
+                try:
+                    self._thread = threads.start(self._follow, "cachelayer")
+                except RuntimeError as error:  # Out of threads. The next caller tries again.
+                    self._health.failed(BackendUnavailable(f"no background thread: {error}"), conclusive=True)
+        return self._thread is not None
+
+    def _poll(self) -> None:
+        """Without a thread, callers take turns to notice an outage and its end. Nothing is trusted."""
+        if self.inline or time.monotonic() < self._poll_at:
+            return
+        try:
+            run(self._store.heartbeat(self.leases.process, None, 0))
+            self._health.answered()
+        except CacheError as error:
+            self._health.failed(error, conclusive=True)
+        self._poll_at = time.monotonic() + _POLL_EVERY
+
+    def stop(self) -> None:
+        """Takes no lock, so a finaliser may call it."""
+        if not self._owner.is_this_process():
+            return
+        self._stopping = True
+        self._nudges.put(None)
+        if feed := self._feed:
+            feed.interrupt()
+
+    def join(self, timeout: float) -> None:
+        """It may hang in a name look-up, or wait for what the caller's signal handler has interrupted."""
+        with self._start_lock:
+            thread = self._thread
+        if thread and thread is not threading.current_thread():
+            thread.join(timeout)
+
+    def invalidate_here(
+        self, names: Sequence[bytes], position: int, positions: Mapping[bytes, int] | None = None
+    ) -> None:
+        self._local.invalidate(names, position, positions)
+        self._flights.invalidate(names, position, positions)
+
+    def _follow(self) -> None:
+        try:
+            while not self._stopping:
+                began = time.monotonic()
+                try:
+                    self._beat()
+                except CacheError as error:
+                    self._health.failed(error, conclusive=True)
+                except Exception:
+                    log.exception("the heartbeat failed")
+                self.ready.set()
+                self._listen(began + (_PROBE_EVERY if self._health.down else self._beat_every))
+        finally:
+            self._unsubscribe()
+            if self._owner.is_this_process():  # A green thread is copied by a fork, and ended in the child.
+                self._sign_off()
+            self._store.close()
+            self.ready.set()
+
+    def _sign_off(self) -> None:
+        self._local.trusted_until = 0
+        if not self._health.down:
+            with suppress(CacheError):
+                self._reporter.post_history(self._store, self.leases.process, is_urgent=True)
+                run(self._store.heartbeat(self.leases.process, None, 0))
+
+    def _beat(self) -> None:
+        self._subscribe()
+        try:
+            run(self._health.replay(self._store))
+        except BackendUnavailable as error:  # The heartbeat may be what puts a node back in use.
+            self._health.failed(error)
+        if self._catch_up():
+            self._catch_up()  # Acknowledges what the first one applied.
+        self.leases.renew(self._store)
+        self._reporter.post_history(self._store, self.leases.process)
+
+    def _catch_up(self) -> bool:
+        self._reporter.answer(
+            self._store, self.leases.process
+        )  # Before the request for statistics is acknowledged.
+        local, applied, sent = self._local, self._local.position, self._local.clock()
+        changes = run(self._store.heartbeat(self.leases.process, applied, self._trust))
+        if self._stopping:  # The local tier may be its successor's by now.
+            return False
+        self._apply(changes)
+        local.trusted_until = sent + self._trust
+        if self._health.answered():
+            local.invalidate([LOCAL_ONLY], UNLOGGED)
+            self._subscribe_at = 0
+        missed = applied is not None and changes.position != applied
+        if missed and changes.names is not None:
+            self._overdue = self._overdue or changes.position
+        return missed
+
+    def _subscribe(self) -> None:
+        if self._heard < self._overdue:  # A whole beat later, still no message: the feed is frozen.
+            self._unsubscribe()
+        self._overdue = 0
+        if self._feed or self._health.down or time.monotonic() < self._subscribe_at:
+            return
+        try:
+            self._feed = self._backend.subscribe()
+            # No log has what other clients deleted meanwhile.
+            if self._backend.context.tracking and self.ready.is_set:
+                self._local.invalidate([EVERYTHING], UNLOGGED)
+        except BackendUnavailable as error:
+            if isinstance(error, Refused):
+                self._health.warn("polling %s for invalidations, because subscribing failed: %s", error)
+            elif not self.ready.is_set:
+                raise  # The first callers are waiting: don't make them pay a second timeout.
+        self._subscribe_at = time.monotonic() + _RESUBSCRIBE_AFTER
+        self._flights.retry(None)
+
+    def _unsubscribe(self) -> None:
+        feed, self._feed = self._feed, None
+        if feed:
+            feed.close()
+
+    def _listen(self, until: float) -> None:
+        """Apply messages until it is time for a heartbeat, or a message calls for one."""
+        while (left := until - time.monotonic()) > 0 and not self._stopping:
+            if self._feed is None:
+                with suppress(queue.Empty):
+                    self._nudges.get(timeout=left)
+                continue
+            try:
+                message = self._feed.receive(left)
+            except BackendUnavailable:
+                self._unsubscribe()
+                return
+            if message and self._receive(message):
+                return
+
+    def _receive(self, message: Message) -> bool:
+        """Apply a message, and return whether a heartbeat must follow."""
+        if isinstance(message, Released):
+            self._flights.retry(message.key)
+            return False
+        if isinstance(message, Deleted):
+            self._local.invalidate(message.names, UNLOGGED)
+            return False
+        self._heard = message.position
+        applied = self._local.position
+        if message.after == applied or self.inline:
+            self._apply(message)
+            return message.confirm
+        return message.confirm or applied is None or message.position > applied
+
+    def _apply(self, changes: Changes) -> None:
+        if changes.after is not None and (changes.names is None or STATS_REQUEST in changes.names):
+            self._reporter.is_asked = True
+        if changes.names is None:
+            self._local.invalidate([EVERYTHING], UNLOGGED)
+            self._flights.retry(None)
+        elif changes.names:
+            self.invalidate_here(changes.names, changes.position, changes.positions)
+        self._local.position = changes.position

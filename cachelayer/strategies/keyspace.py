@@ -1,0 +1,41 @@
+"""How the entries of one function, view or table are named."""
+
+from collections.abc import Hashable, Iterable
+
+from cachelayer.backend import EVERYTHING
+from cachelayer.core.engine import Engine
+from cachelayer.core.freshness import RefreshableCall
+from cachelayer.core.policy import Policy
+from cachelayer.local.entries import Call, Source
+from cachelayer.serialization.keys import declared, digest, freeze, named_and_variant
+from cachelayer.serialization.names import call_name, function_name
+
+
+class Keyspace:
+    """An invalidation goes by an entry's *name*. Its *variant* tells apart the values under that name."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        source: Source,
+        policy: Policy,
+        fingerprint: tuple[Hashable, ...],
+        identity: object = None,
+        shards: int = 1,
+    ) -> None:
+        """Only those with an equal `fingerprint` read each other's values."""
+        self._shards, self._call_type = shards, RefreshableCall if policy.is_refreshable else Call
+        self.name = function_name(source.name)
+        self.variant = digest((*fingerprint, policy.is_refreshable), 6)
+        self.source, self.first_identity = engine.register(source, self.variant, identity)
+
+    def name_of(self, key: Hashable) -> bytes:
+        return call_name(self.name, declared(key))
+
+    def call(self, local_key: Hashable, key: Hashable, facet: object, tags: Iterable[bytes]) -> Call:
+        """A facet, such as the scope, tells values apart without hiding them from an invalidation."""
+        variant = self.variant if facet is None else digest((self.variant, freeze(facet)), 6)
+        named, variant = named_and_variant(key, variant)
+        name = call_name(self.name, named)
+        names = name, EVERYTHING, self.name, *tags
+        return self._call_type(name, variant, names, self._shards, self.source, local_key)
