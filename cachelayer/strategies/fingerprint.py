@@ -170,7 +170,7 @@ class Walk:
         elif hasattr(cls, "__cache_key__") or (django_key(cls) and hasattr(cls, "_meta")):  # Or a row.
             with suppress(Exception):  # The object may be half built.
                 return freeze(value)
-        return self._all(cls, _current_parts(value), place)
+        return self._all(cls, current_parts(value), place)
 
     def _function(self, function: FunctionType) -> Hashable:
         code, module = function.__code__, function.__globals__.get("__name__", "")
@@ -271,7 +271,7 @@ def _fixed_parts(value: Any) -> Iterable[object] | None:
     return None
 
 
-def _current_parts(value: Any) -> Iterable[object]:
+def current_parts(value: Any) -> Iterable[object]:
     cls = type(value)
     if cls is CellType:
         return [contents(value)]
@@ -294,7 +294,7 @@ def _items(mapping: Any) -> tuple[object, ...]:
 def _own_state(value: Any) -> list[object]:
     """The attributes of one of the app's objects. A library's hold process ids, clocks and the like."""
     cls = type(value)
-    if any(_is_from_library(base) and _package(base) not in _PLAIN_LIBRARIES for base in cls.__mro__):
+    if any(is_from_library(base) and _package(base) not in _PLAIN_LIBRARIES for base in cls.__mro__):
         return []
     state = _instance_dict(value)
     for base in cls.__mro__:
@@ -317,7 +317,7 @@ def _package(cls: type) -> str:
     return str(cls.__module__).partition(".")[0]
 
 
-def _is_from_library(cls: type) -> bool:
+def is_from_library(cls: type) -> bool:
     package = _package(cls)
     if package in sys.stdlib_module_names or package.startswith("cachelayer"):
         return True

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from cachelayer.logs import log
 from cachelayer.serialization.keys import digest
-from cachelayer.strategies.fingerprint import Walk, _current_parts
+from cachelayer.strategies.fingerprint import Walk, current_parts
 from cachelayer.web.connections import address_of, is_connection
 from cachelayer.web.portraits import portrait
 
@@ -69,7 +69,7 @@ class _ConfigurationWalk(Walk):
         return "a moment of this process" if _is_recent(value) else super()._describe_new(value, place)
 
     def _content(self, value: Any, place: str) -> Hashable:
-        if not is_connection(type(value)) and (type(value) in (list, set) or list(_current_parts(value))):
+        if not is_connection(type(value)) and (type(value) in (list, set) or list(current_parts(value))):
             return super()._content(value, place)
         content = type(value).__name__, self._of_library(value, place)
         self.libraries.append(digest(content))

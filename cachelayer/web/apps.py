@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 from cachelayer.logs import log
 from cachelayer.serialization.keys import digest
-from cachelayer.strategies.fingerprint import Walk, _is_from_library
+from cachelayer.strategies.fingerprint import Walk, is_from_library
 from cachelayer.web.app_fingerprint import Fingerprint, fingerprint
 from cachelayer.web.portraits import portrait
 from cachelayer.web.visit import Visit
@@ -136,4 +136,4 @@ def _is_a_store(value: object) -> bool:
     """Whether an app may keep changing data in it. Records, such as dataclasses, are taken for settings."""
     cls = type(value)
     is_record = hasattr(cls, "__dataclass_fields__") or hasattr(cls, "model_fields") or cls is SimpleNamespace
-    return issubclass(cls, list | dict | set) or not (is_record or _is_from_library(cls))
+    return issubclass(cls, list | dict | set) or not (is_record or is_from_library(cls))
