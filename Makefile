@@ -4,7 +4,7 @@ VENV ?= .venv
 WORKERS ?= 6
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench chaos soak servers
+.PHONY: demo test lint docs bench chaos soak servers
 
 demo: $(VENV)/base.installed
 	@$(BIN)/cachelayer demo $(if $(URL),--url '$(URL)')
@@ -17,6 +17,9 @@ lint: $(VENV)/lint.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
+
+docs: $(VENV)/docs.installed
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/bench.installed servers
 	$(BIN)/python -m benchmarks $(ONLY)
