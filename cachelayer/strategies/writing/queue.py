@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
@@ -131,13 +131,13 @@ class Queue(Rows):
             self._running_flusher(runtime)
         return await super().read(runtime, key, frozen)
 
-    async def fetch(self, runtime: Runtime, key: object, call: Call) -> Any:
+    async def fetch(self, runtime: Runtime, call: Call, load: Callable[[], Awaitable[Any]]) -> Any:
         if record := await self._journal(runtime).latest(call.key):
             write = records.decode(self.engine.codec, call.key, record)
             if self.name_of(write.key) != call.key:
                 raise BackendUnavailable(f"the journal of {self.name!r} answered with another key's write")
             return None if write.value is DELETED else write.value
-        return await self.load(runtime, key)
+        return await load()
 
     async def write(self, runtime: Runtime, key: object, value: object) -> bool:
         engine, intake, journal, name = self.engine, self._intake, self._journal(runtime), self.name_of(key)

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from contextvars import copy_context
 from dataclasses import dataclass
 from decimal import Decimal
@@ -63,20 +63,37 @@ class Callback:
         if self.is_async and runtime.loop() is None:
             raise ConfigError(f"{self._option} is async, so use the methods under .aio")
 
-    async def __call__(self, runtime: Runtime, *arguments: object) -> Any:
+    async def __call__(
+        self, runtime: Runtime, *arguments: object, is_in_scope: Callable[[], bool] | None = None
+    ) -> Any:
+        """Under `.aio` a sync function runs in a thread, and only if `is_in_scope` is true there."""
         self.check(runtime)
         call = partial(self._function, *arguments)
         if loop := runtime.loop():
             if self.is_async:
                 result = call()
             else:  # Not a task, which the loop's end would cancel.
-                work = loop.run_in_executor(None, copy_context().run, cleanup.call_as_request, call)
+                checked = partial(self._call_in_scope, call, is_in_scope)
+                work = loop.run_in_executor(None, copy_context().run, cleanup.call_as_request, checked)
                 result = await runtime.see_through(work)
             return await result if inspect.isawaitable(result) else result
         if inspect.iscoroutine(result := call()):
             result.close()
             raise ConfigError(f"{self._option} gave a coroutine: make it an `async def`, and use .aio")
         return result
+
+    def _call_in_scope(self, call: Callable[[], Any], is_in_scope: Callable[[], bool] | None) -> Any:
+        cause = None
+        try:
+            is_safe = is_in_scope is None or is_in_scope()
+        except Exception as error:  # Such as a thread-local that this thread never set.
+            is_safe, cause = False, error
+        if not is_safe:
+            raise ConfigError(
+                f"{self._option} was not called: under .aio it runs in another thread, where scope= doesn't "
+                f"give the caller's scope. Keep the scope in a ContextVar, or make {self._option} async"
+            ) from cause
+        return call()
 
 
 @dataclass(frozen=True)
@@ -109,7 +126,7 @@ def read_shape(cache: CacheLike, name: str, load: Callable[[Any], Any], ttl: Ttl
 
 class Rows(ABC):
     def __init__(self, shape: Shape) -> None:
-        self.engine, self.name, self.load, self.policy = shape.engine, shape.name, shape.load, shape.policy
+        self.engine, self.name, self._load, self.policy = shape.engine, shape.name, shape.load, shape.policy
         self._keyspace = Keyspace(self.engine, Source(shape.name), shape.policy, shape.fingerprint)
         self.source, self._tags = self._keyspace.source, shape.tags
         self._scope = frozen_scope(self.engine.settings.scope.of_values)
@@ -125,16 +142,21 @@ class Rows(ABC):
         tags = map(tag_name, check_entry_tags(self._tags(key))) if self._tags else ()
         return self._keyspace.call(frozen, row, (scope,) if self._scope else None, tags)
 
+    def in_scope(self, callback: Callback, frozen: Any) -> Callable[..., Awaitable[Any]]:
+        """Tie a callback to the scope in a local key, so that it can't read or write another scope's row."""
+        scope = self._scope
+        return partial(callback, is_in_scope=lambda: scope() == frozen[1]) if scope else callback
+
     async def read(self, runtime: Runtime, key: object, frozen: Hashable) -> Any:
         call = self.call(key, frozen)
-        fetch = partial(self.fetch, runtime, key, call)
+        fetch = partial(self.fetch, runtime, call, partial(self.in_scope(self._load, frozen), runtime, key))
         return await read(
             self.engine, runtime, call, self.policy, fetch if runtime.loop() else lambda: run(fetch())
         )
 
     @abstractmethod
-    async def fetch(self, runtime: Runtime, key: object, call: Call) -> Any:
-        """Find the value after a miss."""
+    async def fetch(self, runtime: Runtime, call: Call, load: Callable[[], Awaitable[Any]]) -> Any:
+        """Find the value after a miss. `load` reads the row from the database."""
 
     @abstractmethod
     async def write(self, runtime: Runtime, key: object, value: object) -> bool: ...

@@ -10,6 +10,7 @@ A writer can be killed between the two, so nothing may be cached while it saves:
 
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from cachelayer.backend import Busy, Granted, Slot
@@ -70,13 +71,14 @@ class _Through(Rows):
         super().__init__(shape)
         self._save, self._delete = save, delete
 
-    async def fetch(self, runtime: Runtime, key: object, call: Call) -> Any:
+    async def fetch(self, runtime: Runtime, call: Call, load: Callable[[], Awaitable[Any]]) -> Any:
         if isinstance(await self._ask_for_lease(runtime, call, self._new_owner(), 0), Busy):
             note_do_not_store()
-        return await self.load(runtime, key)
+        return await load()
 
     async def write(self, runtime: Runtime, key: object, value: object) -> bool:
-        engine, call, outcome = self.engine, self.call(key, self.local_key(key)), None
+        engine, frozen = self.engine, self.local_key(key)
+        call, outcome = self.call(key, frozen), None
         if (callback := self._delete if value is DELETED else self._save) is None:
             raise ConfigError(f"the WriteThrough {self.name!r} was given no delete=")
         callback.check(runtime)
@@ -85,14 +87,13 @@ class _Through(Rows):
             ttl = engine.jittered(self.policy.seconds(value))
             outcome = Outcome(engine.codec.decode(payload, call), call.names, 0, payload, ttl=ttl)
         arguments = (key, value) if outcome else (key,)
+        save = partial(self.in_scope(callback, frozen), runtime, *arguments)
         if deferred_block(engine):  # A transaction is open, and nothing is true until it has ended.
             await invalidate(engine, runtime, [call.key])
-            await callback(runtime, *arguments)
+            await save()
             return True
         # A save in a thread can't be cancelled, so the steps after it mustn't be.
-        return await runtime.detach(
-            self._write(runtime, call, outcome, lambda: callback(runtime, *arguments)), lambda: None
-        )
+        return await runtime.detach(self._write(runtime, call, outcome, save), lambda: None)
 
     async def _write(
         self, runtime: Runtime, call: Call, outcome: Outcome | None, save: Callable[[], Awaitable[object]]
