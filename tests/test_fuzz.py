@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from cachelayer import Cache, ConfigError, units
 from cachelayer.backend import Changes, Found, Released, Slot, run
-from cachelayer.backend.partitioned_formats import Lease, stored_names, valid_entry
+from cachelayer.backend.partitioned.formats import Lease, stored_names, valid_entry
 from cachelayer.core.freshness import RefreshableCall
 from cachelayer.serialization import codec
 from cachelayer.serialization.codec import Codec, Unreadable
@@ -26,8 +26,8 @@ from cachelayer.web.clients import Proxies
 from cachelayer.web.gates import RoomGate
 from cachelayer.web.rules import Rules, canonical_query
 from cachelayer.web.visit import Reply
-from cachelayer_redis.feed import Feed
-from cachelayer_redis.replicas import Seen
+from cachelayer_redis.pubsub import PubSub
+from cachelayer_redis.replicas import HighWaterMark
 
 SLOT = Slot(b"k:key", b"", (b"k:key", b"*"), 1)
 CODEC = Codec("fuzz", b"a secret for the tests")
@@ -101,7 +101,9 @@ def test_a_small_envelope_cannot_ask_for_much_memory(monkeypatch):
 @often
 @given(mangled(b"invalidated 1800000000000000 1 t:a k:b", b"released k:a"))
 def test_bus_messages(text):
-    assert isinstance(Feed._parse(SimpleNamespace(_seen=Seen()), text), Changes | Released | None)
+    assert isinstance(
+        PubSub._parse(SimpleNamespace(_high_water=HighWaterMark()), text), Changes | Released | None
+    )
 
 
 @often

@@ -30,7 +30,7 @@ class MemcachedBackend(Backend):
         bus = self.context.bus
         redis = bus.open(blocking=True) if bus else None
         log = redis or MemcachedLog(self._nodes, self.context.max_staleness)
-        self._nodes.membership.void_loads = (
+        self._nodes.membership.log_clear = (
             (lambda _: run(log.invalidate([EVERYTHING], False))) if redis else log_a_clear
         )
         traffic = redis.traffic if redis else Traffic(MemcachedLimits(self._nodes))

@@ -1,12 +1,13 @@
 """Which nodes may be read: those that have missed no invalidation.
 
-Each node keeps a record of the nodes that are in step. Whoever invalidates strikes out those that it
-skipped, because they were out of reach or not on its list. Any process that finds a node struck out empties
-it before using it. So neither a node's return nor a change of the list can revive a value.
+Each node keeps a record of the nodes that are in sync. A process that invalidates removes from those records
+every node that it skipped, because the node was out of reach or not on its list. Such a node is *stale*.
+Any process that finds a stale node empties it before using it. So neither a node's return nor a change of
+the list can revive a value.
 
-Until its next heartbeat, a process may still read a node that another has struck out, and build a result
-on it. So the strike comes before the last deletion of tokens, and a fill takes its tokens before it looks
-at the record.
+Until its next heartbeat, a process may still read a node that another process has marked stale, and build a
+result on it. So a node is marked before the last deletion of tokens, and a fill takes its tokens before it
+looks at the record.
 """
 
 import threading
@@ -19,7 +20,7 @@ from pymemcache.client.base import Client
 
 from cachelayer.backend import EVERYTHING, Refused
 from cachelayer.errors import BackendUnavailable
-from cachelayer_memcached.node import Node, NodeClient, Step, expiry, overlap
+from cachelayer_memcached.node import Node, NodeClient, Step, expiry, fan_out
 
 T = TypeVar("T")
 
@@ -35,16 +36,16 @@ class Membership:
         self._nodes = nodes
         self._names = {node.name for node in nodes}
         self._skipped: set[str] = set()
-        self._tending, self._skipping = threading.Lock(), threading.Lock()
+        self._checking, self._skipping = threading.Lock(), threading.Lock()
         self._probed = dict.fromkeys(nodes, 0.0)
         self.checked = False
-        self.void_loads: Callable[[Iterable[Node]], object] = lambda nodes: None
+        self.log_clear: Callable[[Iterable[Node]], object] = lambda nodes: None
         """Logs a clear on the nodes, or on the bus."""
 
     def live(self) -> list[Node]:
         """Raises if there is none."""
         if not self.checked:
-            self.tend()
+            self.check_nodes()
         if live := [node for node in self._nodes if not node.failure]:
             return live
         raise BackendUnavailable(f"memcached://{self._nodes[0].name}: {self._nodes[0].failure}")
@@ -55,7 +56,7 @@ class Membership:
         """Do part of an invalidation on all the nodes at once, and note those that miss it."""
         self.live()
         results = []
-        for node, answer in overlap(questions, *steps).items():
+        for node, answer in fan_out(questions, *steps).items():
             try:
                 if isinstance(answer, Refused):
                     raise answer
@@ -71,27 +72,27 @@ class Membership:
     def has_skipped(self) -> bool:
         return bool(self._skipped)
 
-    def is_up_to_date(self, witness: Node) -> bool:
-        """Whether no node that this process reads has been struck out."""
-        record = _parse(witness.call(Client.get, _RECORD_KEY))
+    def is_up_to_date(self, peer: Node) -> bool:
+        """Whether no node that this process reads has been marked stale."""
+        record = _parse(peer.call(Client.get, _RECORD_KEY))
         return record is None or all(node.name in record for node in self._nodes if not node.failure)
 
-    def strike_out_skipped(self) -> set[str]:
+    def mark_skipped_stale(self) -> set[str]:
         """Call after an invalidation. Returns the names of this list's nodes that missed it."""
         skipped = self._skipped.copy()
-        in_step = self._names - skipped
+        in_sync = self._names - skipped
 
-        def strike(node: Node, records: list[bytes | None]) -> None:
-            if not (_parse(records[0]) or set()) <= in_step:
-                _amend(node, lambda record: record & in_step)
+        def remove_stale(node: Node, records: list[bytes | None]) -> None:
+            if not (_parse(records[0]) or set()) <= in_sync:
+                _amend(node, lambda record: record & in_sync)
 
         asked = dict.fromkeys(self.live(), (_RECORD_KEY,))
-        self.on_each(asked, (NodeClient.send_get, NodeClient.receive_values), strike)
+        self.on_each(asked, (NodeClient.send_get, NodeClient.receive_values), remove_stale)
         return skipped | self._skipped
 
-    def tend(self) -> bool:
+    def check_nodes(self) -> bool:
         """Put returning nodes back in use, emptied if need be. Return whether one had entries to lose."""
-        with self._tending:
+        with self._checking:
             records = self._read_records()
             if not self.checked and len(records) == len(self._nodes) and None in records.values():
                 self._begin_if_unused()
@@ -103,14 +104,14 @@ class Membership:
                     behind = node.name in self._skipped or any(node.name not in record for record in kept)
                     self._skipped.discard(node.name)
                 try:
-                    if self._has_no_witness(node, records):
+                    if self._has_no_peer_record(node, records):
                         behind = True
                         _amend(node, lambda record: record & {each.name for each in records})
                     if behind or not kept:
-                        # Once before anyone can think it in step, and once for what it missed meanwhile.
+                        # Once before it is listed as in sync, and once for what it missed meanwhile.
                         emptied |= _empty(node, behind) and (self.checked or behind)
                         if behind:  # Once it is entered, nothing else shows that a load may have read it.
-                            self.void_loads(records)
+                            self.log_clear(records)
                         self._enter(records, node)
                         _empty(node, behind)
                     elif records[node] is None:
@@ -132,11 +133,11 @@ class Membership:
                 for node in self._nodes:
                     node.call(Client.add, _RECORD_KEY, _spell(self._names), expiry(_RECORD_SECONDS))
 
-    def _has_no_witness(self, node: Node, records: dict[Node, set[str] | None]) -> bool:
-        """Whether it is new to this process, and all the nodes that could have struck it out are gone."""
+    def _has_no_peer_record(self, node: Node, records: dict[Node, set[str] | None]) -> bool:
+        """Whether it is new to this process, and all the nodes that could have marked it stale are gone."""
         others = (records[node] or set()) & self._names - {node.name}
-        witnesses = [each for each, record in records.items() if record is not None and each is not node]
-        return bool(others and not witnesses and (node.failure or not self.checked))
+        peers = [each for each, record in records.items() if record is not None and each is not node]
+        return bool(others and not peers and (node.failure or not self.checked))
 
     def _read_records(self) -> dict[Node, set[str] | None]:
         """A hung node costs a whole timeout, so while others work, one is tried at a time, and rarely."""

@@ -194,7 +194,7 @@ class Node:
                 self._idle.pop().close()
 
 
-def overlap(questions: Mapping[Node, Any], *steps: Step) -> dict[Node, Any]:
+def fan_out(questions: Mapping[Node, Any], *steps: Step) -> dict[Node, Any]:
     """Take each step on all the nodes before the next, so that their round trips take the time of one.
 
     A step gets what the one before it returned. A node's answer is the last step's, or a `Refused`.

@@ -17,7 +17,7 @@ from cachelayer.backend.tls import tls_context
 from cachelayer.errors import ConfigError
 from cachelayer_memcached.health import may_evict
 from cachelayer_memcached.membership import Membership
-from cachelayer_memcached.node import CHANGES_PER_TRIP, Node, NodeClient, Storing, overlap
+from cachelayer_memcached.node import CHANGES_PER_TRIP, Node, NodeClient, Storing, fan_out
 
 Q = TypeVar("Q")
 A = TypeVar("A")
@@ -61,7 +61,7 @@ class Nodes(Partitions):
 
     def _node(self, partition: int) -> Node:
         if not self.membership.checked:
-            self.membership.tend()
+            self.membership.check_nodes()
         return self.all[partition]
 
     async def get(self, partition: int, keys: Sequence[bytes]) -> list[bytes | None]:
@@ -69,7 +69,7 @@ class Nodes(Partitions):
 
     async def get_many(self, keys: Mapping[int, Sequence[bytes]]) -> dict[int, list[bytes | None]]:
         asked = {self._node(partition): some for partition, some in keys.items()}
-        replies = overlap(asked, NodeClient.send_get, NodeClient.receive_values).values()
+        replies = fan_out(asked, NodeClient.send_get, NodeClient.receive_values).values()
         return {place: reply for place, reply in zip(keys, replies, strict=True) if isinstance(reply, list)}
 
     async def tokens(
@@ -101,7 +101,7 @@ class Nodes(Partitions):
     async def delete(self, keys: Mapping[int, Sequence[bytes]]) -> bool:
         found_any = self._delete(keys)
         if self.membership.has_skipped:
-            self.membership.strike_out_skipped()
+            self.membership.mark_skipped_stale()
             found_any |= self._delete(keys)
         return found_any
 
@@ -115,13 +115,13 @@ class Nodes(Partitions):
             found += self.membership.on_each(changes, steps, _deleted_any)
         return any(found)
 
-    async def were_sound_to_read(self, witness: int) -> bool:
+    async def reads_only_synced_nodes(self, partition: int) -> bool:
         with suppress(Refused):
-            return self.membership.is_up_to_date(self.all[witness])
+            return self.membership.is_up_to_date(self.all[partition])
         return False
 
-    async def settle(self, names: Sequence[bytes]) -> None:
-        skipped = self.membership.strike_out_skipped()
+    async def finish_invalidation(self, names: Sequence[bytes]) -> None:
+        skipped = self.membership.mark_skipped_stale()
         if skipped and any(
             not is_plain_key(name) or self.all[self.place(name)].name in skipped
             for name in names
@@ -141,8 +141,8 @@ class Nodes(Partitions):
             return f"memcached://{node.name} may evict it: keep counters on Redis"
         return None
 
-    async def tend(self) -> bool:
-        return self.membership.tend()
+    async def check_nodes(self) -> bool:
+        return self.membership.check_nodes()
 
     def close(self) -> None:
         for node in self.all:

@@ -23,6 +23,7 @@ from cachelayer.backend import (
     Write,
     with_any_calls,
 )
+from cachelayer.backend.counters import wrap_int64
 from cachelayer.backend.local_limits import LocalLimits
 from cachelayer.backend.local_rooms import LocalRooms
 from cachelayer.backend.traffic import Traffic
@@ -160,7 +161,7 @@ class MemoryStore(Store):
 
     async def add_to_counter(self, name: bytes, shards: int, amount: int) -> None:
         with self._lock:
-            self._counters[name] = (self._counters.get(name, 0) + amount + 2**63) % 2**64 - 2**63
+            self._counters[name] = wrap_int64(self._counters.get(name, 0) + amount)
 
     async def counter_value(self, name: bytes) -> int:
         return self._counters.get(name, 0)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 from zlib import crc32
 
-from redis.exceptions import AskError, MovedError, NoScriptError, TryAgainError
+from redis.exceptions import AskError, MovedError, TryAgainError
 
 from cachelayer.backend import Backend, Context, Finding, Refused, Store, Subscription
 from cachelayer.backend.journal import Journals, JournalTerms
@@ -16,12 +16,11 @@ from cachelayer.backend.partitions import Item, Partitions
 from cachelayer.backend.traffic import Traffic
 from cachelayer.errors import BackendUnavailable
 from cachelayer_redis import health, scripts
-from cachelayer_redis.feed import Feed
 from cachelayer_redis.journal import open_journals
-from cachelayer_redis.scripts import Script
-from cachelayer_redis.server import Command, Server, pack_bytes, pack_command
+from cachelayer_redis.pubsub import PubSub
+from cachelayer_redis.server import Command, Server, milliseconds, pack_bytes, pack_command
 from cachelayer_redis.standalone import RedisBackend
-from cachelayer_redis.store import RedisStore, milliseconds
+from cachelayer_redis.store import RedisStore
 from cachelayer_redis.topology import LOG, PARTITIONS, Topology
 from cachelayer_redis.traffic import open_traffic
 from cachelayer_redis.transports import Transports
@@ -87,7 +86,7 @@ class ClusterPartitions(Partitions):
     ) -> list[list[bytes] | Refused]:
         new_token = 10**15 + secrets.randbelow(10**15)
         runs = [(partition, (new_token, milliseconds(ttl), *keys)) for partition, keys in wanted]
-        replies = await self._run(scripts.CLUSTER_TOKENS, runs)
+        replies = await scripts.CLUSTER_TOKENS.run(self._send_scripts, runs)
         return [self._refusal(reply) if isinstance(reply, Exception) else reply.split() for reply in replies]
 
     async def put(self, items: Sequence[Item]) -> list[bool | Refused]:
@@ -101,7 +100,7 @@ class ClusterPartitions(Partitions):
             (p, (key, new, milliseconds(ttl), *[old] * (old is not None)))
             for (p, key, new, ttl), old in items
         ]
-        return self._flags(await self._run(scripts.CLUSTER_SWAP, runs))
+        return self._flags(await scripts.CLUSTER_SWAP.run(self._send_scripts, runs))
 
     def _flags(self, replies: list[Any]) -> list[bool | Refused]:
         return [self._refusal(reply) if isinstance(reply, Exception) else bool(reply) for reply in replies]
@@ -136,13 +135,13 @@ class ClusterPartitions(Partitions):
                 return f"{node.name} {problem}"
         return None
 
-    async def tend(self) -> bool:
+    async def check_nodes(self) -> bool:
         topology = self._topology
-        await topology.tend(self._transports)
+        await topology.check_nodes(self._transports)
         if topology.replicas:  # A replica that has this mark has every delete that came before it.
             firsts = {topology.owners.index(owner) for owner in topology.owners} - {LOG}
             await self._many(
-                [(p, self._pack(p, "SET", b"seen", topology.seen.position, "EX", 60)) for p in firsts]
+                [(p, self._pack(p, "SET", b"seen", topology.high_water.position, "EX", 60)) for p in firsts]
             )
         return False
 
@@ -167,16 +166,10 @@ class ClusterPartitions(Partitions):
     def _pack(self, partition: int, command: str, key: bytes, *arguments: object) -> bytes:
         return pack_command((command, self._prefixes[partition] + key, *arguments))
 
-    async def _run(self, script: Script, runs: Sequence[tuple[int, Command]]) -> list[Any]:
-        def command(partition: int, arguments: Command, *verb: object) -> tuple[int, bytes]:
-            return partition, pack_command((*verb, 1, self._prefixes[partition] + b"log", *arguments))
-
-        replies = await self._many([command(*run, "EVALSHA", script.sha) for run in runs])
-        if unknown := [index for index, reply in enumerate(replies) if isinstance(reply, NoScriptError)]:
-            again = await self._many([command(*runs[index], "EVAL", script.text) for index in unknown])
-            for index, reply in zip(unknown, again, strict=True):
-                replies[index] = reply
-        return replies
+    async def _send_scripts(self, verb: Command, runs: Sequence[tuple[int, Command]]) -> list[Any]:
+        return await self._many(
+            [(p, pack_command((*verb, 1, self._prefixes[p] + b"log", *arguments))) for p, arguments in runs]
+        )
 
     async def _one(self, partition: int, packed: bytes, follows_migration: bool = False) -> Any:
         (reply,) = await self._send(partition, packed)
@@ -241,7 +234,7 @@ class _JournalRoute(ClusterPartitions):
     async def execute(self, packed: bytes, count: int) -> list[Any]:
         topology = self._topology
         if topology.owners and topology.owners[LOG] in (None, *topology.failed):
-            await topology.tend(self._transports)
+            await topology.check_nodes(self._transports)
         return await super().execute(packed, count)
 
 
@@ -258,36 +251,36 @@ class ClusterBackend(Backend):
     def open(self, *, blocking: bool) -> Store:
         topology = self._topology
         partitions = ClusterPartitions(topology, Transports(blocking))
-        home, routed = self._home(), Transports(blocking)
-        routed[home] = partitions
+        log_server, routed = self._log_server(), Transports(blocking)
+        routed[log_server] = partitions
         return PartitionedStore(
             partitions,
-            RedisStore(home, self.context, routed, topology.seen),
+            RedisStore(log_server, self.context, routed, topology.high_water),
             self._fences,
             partitions.traffic(),
         )
 
     def open_journals(self, terms: JournalTerms) -> Journals:
         return open_journals(
-            self._home(), terms, lambda blocking: _JournalRoute(self._topology, Transports(blocking))
+            self._log_server(), terms, lambda blocking: _JournalRoute(self._topology, Transports(blocking))
         )
 
-    def _home(self) -> Server:
+    def _log_server(self) -> Server:
         """Stands for whichever node has the log's slot."""
         cluster = self._topology.cluster
-        home = cluster.at(("", 0))
-        home.name, home.prefix = cluster.name, self._topology.prefixes[LOG]
-        return home
+        server = cluster.at(("", 0))
+        server.name, server.prefix = cluster.name, self._topology.prefixes[LOG]
+        return server
 
     def examine(self) -> list[Finding]:
         return health.examine(filter(None, dict.fromkeys(self._topology.owners)))
 
     def subscribe(self) -> Subscription:
         """A message that is published on one node reaches them all."""
-        *others, last = self._topology.guides()
-        for guide in others:
+        *others, last = self._topology.seed_nodes()
+        for seed in others:
             try:
-                return Feed(guide, self._topology.seen, False)
+                return PubSub(seed, self._topology.high_water, False)
             except BackendUnavailable:
                 continue
-        return Feed(last, self._topology.seen, False)
+        return PubSub(last, self._topology.high_water, False)

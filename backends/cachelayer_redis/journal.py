@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from redis.exceptions import NoScriptError, ReadOnlyError
+from redis.exceptions import ReadOnlyError
 
 from cachelayer.backend.journal import (
     FLUSHER_LEASE_SECONDS,
@@ -22,8 +22,7 @@ from cachelayer.errors import BackendUnavailable, ConfigError
 from cachelayer_redis import scripts
 from cachelayer_redis.health import eviction_problem, parse_info
 from cachelayer_redis.scripts import Script
-from cachelayer_redis.server import Server, pack_command
-from cachelayer_redis.store import milliseconds
+from cachelayer_redis.server import Command, Server, milliseconds, pack_command
 from cachelayer_redis.transports import Transport
 
 _FORMAT = 1
@@ -85,7 +84,7 @@ class RedisJournal(Journal):
         if eviction := eviction_problem(info):
             problem = eviction
         elif not has_replica and (
-            self._fails_over or (info.get("cluster_enabled") == "1" and await self._has_heir())
+            self._fails_over or (info.get("cluster_enabled") == "1" and await self._has_known_replica())
         ):
             problem = "has no replica to acknowledge writes, so a failover would lose them: connect one"
         elif not (has_file or has_replica):
@@ -102,7 +101,7 @@ class RedisJournal(Journal):
             "Or give journal='sqlite:///path' or another Redis's URL, or accept_loss=True"
         )
 
-    async def _has_heir(self) -> bool:
+    async def _has_known_replica(self) -> bool:
         """Whether the cluster knows a replica of this node, connected or not."""
         nodes = [line.split() for line in (await self._command("CLUSTER", "NODES")).splitlines()]
         return any(node[3] == me[0] for me in nodes if b"myself" in me[2] for node in nodes)
@@ -168,30 +167,32 @@ class RedisJournal(Journal):
         self._transport.close()
 
     async def _command(self, *command: object) -> Any:
-        return self._checked(await self._transport.execute(pack_command(command), 1))
+        (reply,) = await self._transport.execute(pack_command(command), 1)
+        return self._checked(reply)
 
     async def _run(
         self, script: Script, arguments: tuple[object, ...], key_count: int = 8, replicate: bool = False
     ) -> Any:
-        rest, wait = (key_count, *self._keys[:key_count], *arguments), self._wait * replicate
-        replies = await self._transport.execute(
-            pack_command((b"EVALSHA", script.sha, *rest)) + wait, 1 + replicate
-        )
-        if isinstance(replies[0], NoScriptError):
-            replies = await self._transport.execute(
-                pack_command((b"EVAL", script.text, *rest)) + wait, 1 + replicate
-            )
-        return self._checked(replies)
+        async def send(verb: Command, _: object) -> list[Any]:
+            packed = pack_command((*verb, key_count, *self._keys[:key_count], *arguments))
+            reply, *waited = await self._transport.execute(packed + self._wait * replicate, 1 + replicate)
+            if replicate and not isinstance(reply, Exception):
+                self._check_replicated(waited[0])
+            return [reply]
 
-    def _checked(self, replies: list[Any]) -> Any:
-        """A primary that has been replaced is left behind: its name may lead elsewhere by now."""
-        if isinstance(reply := replies[0], Exception):
-            if isinstance(reply, ReadOnlyError):
-                self.close()
-            raise BackendUnavailable(*self._server.failure(reply).args)
-        if len(replies) > 1 and (isinstance(replies[1], Exception) or replies[1] < 1):
+        (reply,) = await script.run(send, [arguments])
+        return self._checked(reply)
+
+    def _check_replicated(self, replicas: int | Exception) -> None:
+        if isinstance(replicas, Exception) or replicas < 1:
             self.close()
             raise BackendUnavailable(f"{self._server.name}: no replica acknowledged the write")
+
+    def _checked(self, reply: Any) -> Any:
+        if isinstance(reply, Exception):
+            if isinstance(reply, ReadOnlyError):  # A demoted primary: its name may lead elsewhere by now.
+                self.close()
+            raise BackendUnavailable(*self._server.failure(reply).args)
         return reply
 
 

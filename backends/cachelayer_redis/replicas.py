@@ -16,7 +16,7 @@ from cachelayer_redis.transports import Transports
 _RETRY_AFTER = 5.0
 
 
-class Seen:
+class HighWaterMark:
     """The latest position that this process knows of. A new log begins beyond the old one."""
 
     def __init__(self) -> None:
@@ -32,8 +32,8 @@ class Seen:
 class Replicas:
     """Those of one primary."""
 
-    def __init__(self, primary: Server, seen: Seen, *opening: Command) -> None:
-        self._primary, self._seen, self._opening = primary, seen, opening
+    def __init__(self, primary: Server, high_water: HighWaterMark, *opening: Command) -> None:
+        self._primary, self._high_water, self._opening = primary, high_water, opening
         self._servers: dict[Endpoint, Server] = {}
         self._usable: list[Server] = []
         self._retry_at: dict[Server, float] = {}
@@ -46,8 +46,8 @@ class Replicas:
         self, transports: Transports, probe: Command, packed: bytes, count: int
     ) -> list[Any] | None:
         """Return the replies, or None if the primary must be asked. `probe`'s reply ends in a position."""
-        now, needed, usable = time.monotonic(), self._seen.position, self._usable
-        if not usable or now > self._seen.fresh_until:
+        now, needed, usable = time.monotonic(), self._high_water.position, self._usable
+        if not usable or now > self._high_water.fresh_until:
             return None
         replica = random.choice(usable)
         if now < self._retry_at.get(replica, 0):

@@ -1,7 +1,13 @@
 """The Lua scripts, each joined with the shared parts that it uses."""
 
+from collections.abc import Awaitable, Callable, Sequence
 from hashlib import sha1
 from importlib.resources import files
+from typing import Any, TypeVar
+
+from redis.exceptions import NoScriptError
+
+R = TypeVar("R")
 
 
 class Script:
@@ -9,6 +15,21 @@ class Script:
         paths = [*(f"shared/{part}" for part in ("prelude",) * has_prelude + shared), name]
         self.text = b"\n".join((files("cachelayer_redis") / f"lua/{path}.lua").read_bytes() for path in paths)
         self.sha = sha1(self.text, usedforsecurity=False).hexdigest().encode()
+
+    async def run(
+        self, send: Callable[[tuple[bytes, bytes], Sequence[R]], Awaitable[list[Any]]], runs: Sequence[R]
+    ) -> list[Any]:
+        """Run the script once for each of `runs`, and return the replies, with error replies among them.
+
+        `send` gets the first two words of the command and some of the runs, and returns a reply for each.
+        A server that doesn't know the script's digest has run nothing, so it is safe to send the text then.
+        """
+        replies = await send((b"EVALSHA", self.sha), runs)
+        if unknown := [index for index, reply in enumerate(replies) if isinstance(reply, NoScriptError)]:
+            again = await send((b"EVAL", self.text), [runs[index] for index in unknown])
+            for index, reply in zip(unknown, again, strict=True):
+                replies[index] = reply
+        return replies
 
 
 CONNECT = Script("connect")

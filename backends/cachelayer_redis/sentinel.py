@@ -11,9 +11,9 @@ from cachelayer.backend.journal import Journals, JournalTerms
 from cachelayer.errors import BackendUnavailable, CacheError, ConfigError
 from cachelayer_redis import health
 from cachelayer_redis.blocking import Connection
-from cachelayer_redis.feed import Feed
 from cachelayer_redis.journal import open_journals
-from cachelayer_redis.replicas import Replicas, Seen
+from cachelayer_redis.pubsub import PubSub
+from cachelayer_redis.replicas import HighWaterMark, Replicas
 from cachelayer_redis.server import BROKEN, Command, Server, pack_command
 from cachelayer_redis.standalone import RedisBackend
 from cachelayer_redis.store import RedisStore
@@ -161,14 +161,14 @@ class SentinelBackend(Backend):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._primary, self._seen = Primary(context), Seen()
+        self._primary, self._high_water = Primary(context), HighWaterMark()
         self._replicas = (
-            Replicas(self._primary, self._seen) if context.address.flag("read_replicas") else None
+            Replicas(self._primary, self._high_water) if context.address.flag("read_replicas") else None
         )
 
     def open(self, *, blocking: bool) -> Store:
         transports = Transports(blocking)
-        return SentinelStore(self._primary, self.context, transports, self._seen, self._replicas)
+        return SentinelStore(self._primary, self.context, transports, self._high_water, self._replicas)
 
     def open_journals(self, terms: JournalTerms) -> Journals:
         primary = self._primary
@@ -178,4 +178,4 @@ class SentinelBackend(Backend):
         return health.examine([self._primary])
 
     def subscribe(self) -> Subscription:
-        return Feed(self._primary, self._seen, self.context.tracking)
+        return PubSub(self._primary, self._high_water, self.context.tracking)

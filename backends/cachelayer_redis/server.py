@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from math import ceil
 from typing import Any, Self
 
 import hiredis
@@ -107,3 +108,7 @@ def _cure(error: BaseException, text: str, login_cure: str) -> str | None:
     if "unknown command" in text:
         return "a sentinel takes redis+sentinel://, and any other Redis redis://"
     return None
+
+
+def milliseconds(seconds: float) -> int:
+    return ceil(seconds * 1000)

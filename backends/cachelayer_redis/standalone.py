@@ -5,9 +5,9 @@ from cachelayer.backend.journal import Journals, JournalTerms
 from cachelayer.backend.tls import TLS_OPTIONS
 from cachelayer.errors import ConfigError
 from cachelayer_redis import health
-from cachelayer_redis.feed import Feed
 from cachelayer_redis.journal import open_journals
-from cachelayer_redis.replicas import Seen
+from cachelayer_redis.pubsub import PubSub
+from cachelayer_redis.replicas import HighWaterMark
 from cachelayer_redis.server import Server
 from cachelayer_redis.store import RedisStore
 from cachelayer_redis.transports import Transports
@@ -34,10 +34,10 @@ class RedisBackend(Backend):
         else:
             host, port = address.hosts[0] if address.hosts else ("localhost", None)
             self._server = Server(context, (host, port or 6379), address.path.strip("/"))
-        self._seen = Seen()
+        self._high_water = HighWaterMark()
 
     def open(self, *, blocking: bool) -> Store:
-        return RedisStore(self._server, self.context, Transports(blocking), self._seen)
+        return RedisStore(self._server, self.context, Transports(blocking), self._high_water)
 
     def open_journals(self, terms: JournalTerms) -> Journals:
         server = self._server
@@ -47,4 +47,4 @@ class RedisBackend(Backend):
         return health.examine([self._server])
 
     def subscribe(self) -> Subscription:
-        return Feed(self._server, self._seen, self.context.tracking)
+        return PubSub(self._server, self._high_water, self.context.tracking)

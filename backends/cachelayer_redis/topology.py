@@ -13,7 +13,7 @@ from redis.crc import key_slot
 from cachelayer.backend import Context, Refused
 from cachelayer.errors import BackendUnavailable, CacheError, ConfigError
 from cachelayer_redis import scripts
-from cachelayer_redis.replicas import Replicas, Seen
+from cachelayer_redis.replicas import HighWaterMark, Replicas
 from cachelayer_redis.server import Endpoint, Server, pack_command
 from cachelayer_redis.transports import Transports
 
@@ -42,22 +42,22 @@ class Topology:
             raise ConfigError("a Cluster URL is redis+cluster://host:port,host:port, with no database")
         self.cluster = cluster = Server(context, ("", 0))
         self.prefixes = [b"%b{%b}" % (cluster.prefix, tag) for tag in _hash_tags()]
-        self.seen = Seen()
+        self.high_water = HighWaterMark()
         self.owners: list[Server | None] = []
         self.replicas: dict[Server, Replicas] = {}
         self.failed: dict[Server, tuple[str, float]] = {}
         """Why each is out of use, and when it was last tried."""
         self.spreads: dict[tuple[int, int], list[int]] = {}
         self._reads_replicas = address.flag("read_replicas")
-        self._guides = {
+        self._seed_nodes = {
             (host, port or 6379): cluster.at((host, port or 6379)) for host, port in address.hosts
         }
         self._primaries: dict[Endpoint, Server] = {}
         self._refreshed = 0.0
 
-    def guides(self) -> list[Server]:
+    def seed_nodes(self) -> list[Server]:
         """Every node that is known, for questions that any can answer."""
-        return list(self._guides.values())
+        return list(self._seed_nodes.values())
 
     def primary(self, endpoint: Endpoint) -> Server:
         check = "EVAL", scripts.CLUSTER_CONNECT.text, 0, *self.prefixes
@@ -73,7 +73,7 @@ class Topology:
         self.failed[node] = str(error), time.monotonic()
         return Refused(str(error))
 
-    async def tend(self, transports: Transports) -> None:
+    async def check_nodes(self, transports: Transports) -> None:
         now = time.monotonic()
         if self.failed or now > self._refreshed + _REFRESH_EVERY:
             await self.refresh(transports)
@@ -90,33 +90,35 @@ class Topology:
 
     async def refresh(self, transports: Transports) -> None:
         failure: CacheError = BackendUnavailable(f"{self.cluster.name} has no slots assigned")
-        for endpoint, guide in list(self._guides.items()):
+        for endpoint, seed in list(self._seed_nodes.items()):
             try:
-                (ranges,) = await transports[guide].execute(pack_command(("CLUSTER", "SLOTS")), 1)
+                (ranges,) = await transports[seed].execute(pack_command(("CLUSTER", "SLOTS")), 1)
                 if isinstance(ranges, Exception):
                     if "cluster support disabled" in str(ranges):
-                        raise guide.misconfigured("is not a cluster, so the URL is redis://")
-                    raise guide.failure(ranges, connecting=True)
+                        raise seed.misconfigured("is not a cluster, so the URL is redis://")
+                    raise seed.failure(ranges, connecting=True)
                 if ranges:
                     return self._learn(ranges, endpoint[0])
             except BackendUnavailable as error:
                 failure = error
-            self._guides[endpoint] = self._guides.pop(endpoint, guide)  # It is asked last from now on.
+            self._seed_nodes[endpoint] = self._seed_nodes.pop(endpoint, seed)  # It is asked last from now on.
         raise failure
 
-    def _learn(self, ranges: list[list], guide_host: str) -> None:  # type: ignore[type-arg]
+    def _learn(self, ranges: list[list], seed_host: str) -> None:  # type: ignore[type-arg]
         owners: list[Server | None] = [None] * len(self.prefixes)
         slots = list(map(key_slot, self.prefixes))
         for first, last, *nodes in ranges:
-            endpoints = [((host or b"").decode() or guide_host, port) for host, port, *_ in nodes]
+            endpoints = [((host or b"").decode() or seed_host, port) for host, port, *_ in nodes]
             owner = self.primary(endpoints[0])
             for partition, slot in enumerate(slots):
                 if first <= slot <= last:
                     owners[partition] = owner
             for endpoint in endpoints:
-                self._guides.setdefault(endpoint, self.cluster.at(endpoint))
+                self._seed_nodes.setdefault(endpoint, self.cluster.at(endpoint))
             if self._reads_replicas:
-                replicas = self.replicas.setdefault(owner, Replicas(self.cluster, self.seen, ("READONLY",)))
+                replicas = self.replicas.setdefault(
+                    owner, Replicas(self.cluster, self.high_water, ("READONLY",))
+                )
                 replicas.update(endpoints[1:])
         for demoted in set(self.owners) - set(owners):
             if demoted:

@@ -5,8 +5,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from redis.exceptions import NoScriptError
-
 from cachelayer.backend.traffic import (
     ROOM_FLOW_MEMORY,
     ROOM_WORK_PER_CALL,
@@ -23,7 +21,7 @@ from cachelayer.backend.traffic import (
 )
 from cachelayer_redis import scripts
 from cachelayer_redis.scripts import Script
-from cachelayer_redis.server import pack_command
+from cachelayer_redis.server import Command, pack_command
 
 Execute = Callable[[bytes, int], Awaitable[list[Any]]]
 Route = Callable[[str], tuple[bytes, Execute]]
@@ -47,10 +45,11 @@ class _RedisTraffic(Limits, Rooms, Locks):
         self._route, self._channel, self._raise_errors = route, channel, raise_errors
 
     async def _run(self, execute: Execute, script: Script, *arguments: object) -> Any:
-        (reply,) = await execute(pack_command((b"EVALSHA", script.sha, *arguments)), 1)
+        def send(verb: Command, _: object) -> Awaitable[list[Any]]:
+            return execute(pack_command(verb + arguments), 1)
+
+        (reply,) = await script.run(send, [arguments])
         if isinstance(reply, Exception):
-            if isinstance(reply, NoScriptError):  # It didn't run, so sending it again is safe.
-                (reply,) = await execute(pack_command((b"EVAL", script.text, *arguments)), 1)
             self._raise_errors([reply])
         return reply
 

@@ -11,6 +11,8 @@ TOKEN_BYTES = 16
 
 
 class Item(NamedTuple):
+    """A value to write under a key, to live for `ttl` seconds."""
+
     partition: int
     key: bytes
     value: bytes
@@ -20,13 +22,15 @@ class Item(NamedTuple):
 class Partitions(ABC):
     """Plain keys in numbered partitions. An operation on a node that is out of reach raises `Refused`.
 
-    One that takes a list goes to each node once, and has a refusal in the place of each answer that it lacks.
+    An operation that takes a list goes to each node once. If a node fails, its answers are refusals.
     """
 
     count: int
+    """Partitions are numbered from 0 to `count - 1`."""
 
     @abstractmethod
-    def place(self, key: bytes) -> int: ...
+    def place(self, key: bytes) -> int:
+        """Return the partition that holds the key."""
 
     @abstractmethod
     def spread(self, key: bytes, copies: int) -> Sequence[int]:
@@ -67,11 +71,16 @@ class Partitions(ABC):
         return None
 
     @abstractmethod
-    async def tend(self) -> bool:
-        """Look after the nodes, on each heartbeat. True if one had to be emptied of its entries."""
+    async def check_nodes(self) -> bool:
+        """Put nodes that have returned back in use. Each heartbeat calls this.
+
+        Returns:
+            True if a node had to be emptied of its entries.
+        """
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Drop the connections. The next operation opens new ones."""
 
     def get_entry(self, partition: int, keys: Sequence[bytes]) -> Awaitable[list[bytes | None]]:
         """`get`, for a read that a replica may answer."""
@@ -81,9 +90,9 @@ class Partitions(ABC):
         """The partitions that can have a token for the name."""
         return [self.place(name)] if is_plain_key(name) else range(self.count)
 
-    async def were_sound_to_read(self, witness: int) -> bool:
-        """False if the partition knows that another, which this process reads, has missed an invalidation."""
+    async def reads_only_synced_nodes(self, partition: int) -> bool:
+        """False if this partition knows that this process reads a node that missed an invalidation."""
         return True
 
-    async def settle(self, names: Sequence[bytes]) -> None:  # noqa: B027
+    async def finish_invalidation(self, names: Sequence[bytes]) -> None:  # noqa: B027
         """End an invalidation, for partitions whose `delete` skips nodes. May raise `PartlyDelivered`."""

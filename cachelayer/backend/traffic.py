@@ -102,7 +102,7 @@ class Locks(ABC):
         """Whether the owner still held it. A `ttl` of 0 releases it, and sends `Released` to any waiters."""
 
     def watch(self, name: bytes, seconds: float) -> bool:
-        """For a server with no feed of messages: block until it is free, or for so long. Say which."""
+        """For a server with no messages: block until it is free, or for so long. Say which."""
         return False
 
 

@@ -9,22 +9,22 @@ from redis.exceptions import NoPermissionError
 
 from cachelayer.backend import EVERYTHING, Changes, Deleted, Message, Released, Subscription
 from cachelayer_redis.blocking import Connection
-from cachelayer_redis.replicas import Seen
+from cachelayer_redis.replicas import HighWaterMark
 from cachelayer_redis.server import BROKEN, Command, Server, pack_command
 
 _TRACKING_CHANNEL = b"__redis__:invalidate"
 
 
-class Feed(Subscription):
-    def __init__(self, server: Server, seen: Seen, tracking: bool) -> None:
-        self._server, self._seen = server, seen
+class PubSub(Subscription):
+    def __init__(self, server: Server, high_water: HighWaterMark, tracking: bool) -> None:
+        self._server, self._high_water = server, high_water
         self._connection = Connection(server, opening=False)
         # Beneath TLS, which another thread is using. gevent may replace the class later.
         self._shut_down = partial(socket.socket.shutdown, self._connection.socket, socket.SHUT_RDWR)
         self._epoch = server.epoch
         self._checker = Connection(server, opening=False) if tracking else None
         try:
-            if tracking:  # Redirected to itself, so that tracking can't end while the feed lives.
+            if tracking:  # Redirected to itself, so that tracking can't end while the subscription lives.
                 prefixes = "PREFIX", server.prefix + b"v:", "PREFIX", server.prefix + b"t:"
                 self._ask(
                     "CLIENT", "TRACKING", "ON", "REDIRECT", self._ask("CLIENT", "ID"), "BCAST", *prefixes
@@ -61,7 +61,7 @@ class Feed(Subscription):
             case [b"released", key]:
                 return Released(key)
             case [b"invalidated", digits, confirm, *names] if digits.isdigit() and len(digits) < 19:
-                position = self._seen.note(int(digits))
+                position = self._high_water.note(int(digits))
                 return Changes(position - 1, position, names, confirm == b"1")
         return None
 

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from cachelayer.backend import EVERYTHING, Refused, any_call_name, is_key, is_plain_key
-from cachelayer.backend.partitioned_formats import token_keys
+from cachelayer.backend.partitioned.formats import token_keys
 from cachelayer.backend.partitions import Partitions
 
 Wanted = Sequence[tuple[int, Sequence[bytes]]]

@@ -1,0 +1,77 @@
+"""The contract for reading and overwriting entries."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from cachelayer.backend.results import Found
+
+
+@dataclass(slots=True)
+class Slot:
+    """Where one entry lives. Each variant of a key has its own value and lease."""
+
+    key: bytes
+    variant: bytes
+    names: tuple[bytes, ...]
+    """The names known to cover the entry: `key` first, and `EVERYTHING` among them."""
+    shards: int
+    """On how many nodes to keep a copy."""
+    is_refreshable: ClassVar[bool] = False
+    """The entry may be filled again before it expires, and its readers need to know the life left."""
+
+    def is_due(self, found: "Found") -> bool:
+        """Whether that may have happened by now, in which case a copy on another node is behind."""
+        return False
+
+
+@dataclass(slots=True)
+class Write:
+    """A result on its way to the shared tier."""
+
+    slot: Slot
+    payload: bytes | None
+    """None stores nothing, but the write is judged all the same."""
+    ttl: float
+    since: int | None
+    """The write is void if one of the slot's names was, or may have been, invalidated after this."""
+    refusal: Literal["too-large", "server-full"] | None = None
+    """Set by whoever finds that the payload of a sound write can't be stored."""
+
+
+class EntryStore(ABC):
+    """Reads entries, and overwrites them. A load stores its result through `LeaseStore` instead."""
+
+    @abstractmethod
+    async def read(self, slot: Slot) -> Found | None:
+        """Return the slot's entry if it is valid. The entry may have more names than the slot knows."""
+
+    @abstractmethod
+    async def read_many(self, slots: Sequence[Slot]) -> list[Found | None]:
+        """`read` each slot, in as few round trips as possible."""
+
+    @abstractmethod
+    async def replace(self, writes: Sequence[Write], fence: bytes) -> list[tuple[int, bool]]:
+        """Invalidate each write's key, and then store the write unless it is void.
+
+        Args:
+            writes: The new entries.
+            fence: Once this name is invalidated, the call stores nothing. A sender that gave up waiting
+                invalidates it, to stop a command that may still arrive.
+
+        Returns:
+            For each write, the position of its invalidation, and False if the write was void.
+        """
+
+    @abstractmethod
+    async def swap(self, write: Write, old: bytes | None) -> int | None:
+        """Compare and swap: `replace` a plain key's entry only if it still has the expected payload.
+
+        Args:
+            write: The new entry. A `ttl` of 0 keeps the old entry's life.
+            old: The expected payload, or None if the entry must be missing.
+
+        Returns:
+            The position of the invalidation, or None if the key holds something else.
+        """

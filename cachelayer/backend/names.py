@@ -1,0 +1,41 @@
+"""Names: everything that can be invalidated has one.
+
+A name stands for a key, a tag, a function, or `EVERYTHING`. It is printable ASCII without spaces, of at most
+160 bytes. An entry has up to 60,000 names, which include the keys of the entries that it was built on.
+"""
+
+from collections.abc import Collection
+
+EVERYTHING = b"*"
+"""Every entry has this name, so invalidating it clears the namespace."""
+BARRIER = b"b:"
+"""It is invalidated only to wait for the invalidations that came before it."""
+STATS_REQUEST = b"r:"
+"""Invalidating it asks every process for a report."""
+FENCE = b"w:"
+"""Starts the name whose invalidation stops a write that was sent, but never answered."""
+
+
+def can_cover_entries(name: bytes) -> bool:
+    """False for the names that are only signals to other processes. No entry has one of those."""
+    return name not in (BARRIER, STATS_REQUEST)
+
+
+def is_plain_key(name: bytes) -> bool:
+    """Whether the name is a key of the by-key methods. Those have one copy, with an empty variant."""
+    return name.startswith((b"k", FENCE))
+
+
+def is_key(name: bytes) -> bool:
+    """Whether the name is one entry's: a plain key, or a call of a function."""
+    return name.startswith((b"k", b"c"))
+
+
+def any_call_name(name: bytes) -> bytes | None:
+    """For a call's key, the name that is invalidated along with any call of that function."""
+    return b"a" + name[1:-33] if name.startswith(b"c") else None
+
+
+def with_any_calls(names: Collection[bytes]) -> list[bytes]:
+    """All that a store invalidates when it is given these names."""
+    return [*names, *filter(None, dict.fromkeys(map(any_call_name, names)))]

@@ -1,0 +1,153 @@
+"""Leases, and the fills that end them."""
+
+import time
+from collections.abc import Sequence
+
+from cachelayer.backend import PASS_SECONDS, Busy, Found, Granted, LeaseStore, Refused, Slot, Write
+from cachelayer.backend.partitioned.base import only_answer
+from cachelayer.backend.partitioned.formats import (
+    Lease,
+    entry,
+    lease_key,
+    pass_marker,
+    read_keys,
+    valid_entry,
+)
+from cachelayer.backend.partitioned.reads import PartitionedReads
+from cachelayer.backend.partitions import Item
+
+_POLL = 0.02
+_MAX_KEPT_TOKENS = 1000
+
+
+class PartitionedLeases(PartitionedReads, LeaseStore):
+    async def claim(
+        self, slot: Slot, owner: bytes, lease: float, timeout: float, look: bool
+    ) -> Found | Granted | Busy:
+        return only_answer(await self.claim_many([(slot, owner)], lease, timeout, look))
+
+    async def claim_many(
+        self, slots: Sequence[tuple[Slot, bytes]], lease: float, timeout: float, look: bool
+    ) -> list[Found | Granted | Busy | Refused]:
+        """A lease that ends leaves a note, so that a claimant who looked before the fill fails to swap."""
+        partitions, answers = self._partitions, dict[int, Found | Granted | Busy | Refused]()
+        places = [partitions.place(slot.key) for slot, _ in slots]
+        keys = [[lease_key(slot), *read_keys(slot)] for slot, _ in slots]
+        held: dict[int, bytes | None] = {}
+        for index, ((slot, _), fetched) in enumerate(
+            zip(slots, await self._gather(places, keys), strict=True)
+        ):
+            try:
+                lease_held, *values = fetched or await partitions.get(places[index], keys[index])
+                found = valid_entry(slot.names, values[0], values[1:])
+                if look and (
+                    found := found or await self._find_with_other_names(places[index], slot, values)
+                ):
+                    answers[index] = found
+                else:
+                    held[index] = lease_held
+            except Refused as refusal:
+                answers[index] = refusal
+
+        now = time.time()
+        live = {index: parsed for index in held if now < (parsed := Lease.parse(held[index])).expiry}
+        passes = {index for index in live if live[index].owner == b"pass"}
+        rivals = [i for i in live if i not in passes and _process(live[i].owner) != _process(slots[i][1])]
+        voided = await self._invalidated([(live[index].since, slots[index][0].names) for index in rivals])
+        for index, is_void in zip(rivals, voided, strict=True):
+            if not is_void:
+                answers[index] = Busy(min(_POLL, live[index].expiry - now), live[index].deadline - now)
+
+        if free := [index for index in held if index not in answers]:
+            since, now = await self._log.position(), time.time()
+            answers |= dict.fromkeys(free, Granted(since))
+            taken = [index for index in free if lease and index not in passes]
+            terms = since, now + lease, now + timeout
+            swaps = [
+                (Item(places[i], keys[i][0], Lease(slots[i][1], *terms).pack(), lease), held[i])
+                for i in taken
+            ]
+            swapped = dict(zip(taken, await partitions.swap(swaps), strict=True))
+            answers |= {index: reply for index, reply in swapped.items() if isinstance(reply, Refused)}
+            if lost := [index for index in taken if swapped[index] is False]:
+                answers.update(
+                    zip(
+                        lost,
+                        await self.claim_many([slots[i] for i in lost], lease, timeout, look),
+                        strict=True,
+                    )
+                )
+        return [answers[index] for index in range(len(slots))]
+
+    async def renew(self, leases: Sequence[tuple[Slot, bytes, float]]) -> None:
+        """One node's trouble doesn't cost the leases on the others."""
+        places, swaps = [self._partitions.place(slot.key) for slot, _, _ in leases], []
+        fetched = await self._gather(places, [[lease_key(slot)] for slot, _, _ in leases])
+        for place, (slot, owner, life), values in zip(places, leases, fetched, strict=True):
+            if values and (held := Lease.parse(values[0])).owner == owner:
+                renewed = held._replace(expiry=time.time() + life if life else 0).pack()
+                swaps.append((Item(place, lease_key(slot), renewed, life or PASS_SECONDS), values[0]))
+        await self._partitions.swap(swaps)
+
+    async def fill_many(self, writes: Sequence[tuple[Write, bytes]]) -> list[int | Refused | None]:
+        tokens = await self._make_tokens([write for write, _ in writes])
+        places = {self._partitions.place(write.slot.key) for write, _ in writes}
+        doubted = {place for place in places if not await self._partitions.reads_only_synced_nodes(place)}
+        invalidated = await self._invalidated([(write.since or 0, write.slot.names) for write, _ in writes])
+        answers: list[int | Refused | None] = [None] * len(writes)
+        sound, items, unproven, void = [], [], [], []
+        for index, (write, owner) in enumerate(writes):
+            slot, some, is_void = write.slot, tokens[index], invalidated[index]
+            if isinstance(some, Refused):
+                answers[index] = some
+                continue
+            # If the log overflowed during the load, tokens that last through the next one are proof too.
+            if is_void is None and (is_void := self._kept_tokens.pop(slot.key, None) != (slot.names, some)):
+                unproven.append(write)
+            if is_void or self._partitions.place(slot.key) in doubted:
+                void.append((slot, owner, 0.0))
+                continue
+            place, answers[index] = self._partitions.place(slot.key), write.since
+            if write.payload is None:
+                items.append(pass_marker(place, slot))
+            else:
+                sound.append((index, len(items)))
+                items.append(entry(place, slot, some, write.payload, write.ttl))
+                items.append(Item(place, lease_key(slot), Lease(owner, 0, 0, 0).pack(), PASS_SECONDS))
+        if unproven:
+            await self._keep_tokens(unproven)
+        if void:
+            await self.renew(void)
+        stored = await self._partitions.put(items)
+        for index, at in sound:
+            if isinstance(stored[at], Refused):
+                answers[index] = stored[at]
+            elif not stored[at]:
+                writes[index][0].refusal = "too-large"
+                await self._partitions.put([pass_marker(items[at].partition, writes[index][0].slot)])
+        return answers
+
+    async def _keep_tokens(self, writes: Sequence[Write]) -> None:
+        """Remember the tokens of fills that the log couldn't judge, so that the next fill can be judged."""
+        if len(self._kept_tokens) >= _MAX_KEPT_TOKENS:
+            self._kept_tokens.clear()
+        for write, tokens in zip(writes, await self._make_tokens(writes, 3600), strict=True):
+            if not isinstance(tokens, Refused):
+                self._kept_tokens[write.slot.key] = write.slot.names, tokens
+
+    async def _invalidated(self, questions: Sequence[tuple[int, Sequence[bytes]]]) -> list[bool | None]:
+        """`invalidated_since` for each. As a rule the answer is no, and one question about all settles it."""
+        if not questions:
+            return []
+        since, half = questions[0][0], len(questions) // 2
+        if all(other == since for other, _ in questions):
+            answer = await self._log.invalidated_since(
+                since, list({n for _, names in questions for n in names})
+            )
+            if not (answer and half):
+                return [answer] * len(questions)
+        return await self._invalidated(questions[:half]) + await self._invalidated(questions[half:])
+
+
+def _process(owner: bytes) -> bytes:
+    return owner.partition(b".")[0]
