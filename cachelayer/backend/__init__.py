@@ -20,6 +20,7 @@ from cachelayer.backend.leases import PASS_SECONDS, LeaseStore
 from cachelayer.backend.log import InvalidationLog, reaches
 from cachelayer.backend.messages import Changes, Deleted, Message, Released, Subscription
 from cachelayer.backend.names import (
+    ANY_KEY,
     BARRIER,
     EVERYTHING,
     FENCE,
@@ -36,6 +37,7 @@ from cachelayer.backend.results import Busy, Found, Granted
 from cachelayer.backend.store import Log, Store
 
 __all__ = [
+    "ANY_KEY",
     "BARRIER",
     "BOOLEANS",
     "EVERYTHING",

@@ -8,6 +8,8 @@ from collections.abc import Collection
 
 EVERYTHING = b"*"
 """Every entry has this name, so invalidating it clears the namespace."""
+ANY_KEY = b"ak"
+"""It is invalidated along with every plain key."""
 BARRIER = b"b:"
 """It is invalidated only to wait for the invalidations that came before it."""
 STATS_REQUEST = b"r:"
@@ -32,8 +34,8 @@ def is_key(name: bytes) -> bool:
 
 
 def any_call_name(name: bytes) -> bytes | None:
-    """For a call's key, the name that is invalidated along with any call of that function."""
-    return b"a" + name[1:-33] if name.startswith(b"c") else None
+    """The name that is invalidated along with any call of a key's function, or with any plain key."""
+    return b"a" + name[1:-33] if name.startswith(b"c") else ANY_KEY if name.startswith(b"k") else None
 
 
 def with_any_calls(names: Collection[bytes]) -> list[bytes]:

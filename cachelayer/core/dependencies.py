@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from cachelayer.backend import Store, any_call_name, reaches
+from cachelayer.backend import ANY_KEY, Store, any_call_name, reaches
 from cachelayer.core.engine import Engine
 from cachelayer.local.entries import Call
 from cachelayer.local.tier import LOCAL_ONLY
@@ -11,6 +11,7 @@ from cachelayer.runtime.load_context import Load, current_load
 from cachelayer.serialization.names import MAX_TAGS, tag_names
 
 MAX_DEPENDENCIES = 50_000
+MAX_KEYS = 40_000
 MAX_CALLS_OF_A_FUNCTION = 10_000
 MAX_RECURSIVE_CALLS = 100
 _FEW_CALLS = 10
@@ -24,19 +25,24 @@ def add_tags(*tags: str) -> None:
 
 
 def dependencies(load: Load, calls: Sequence[Call]) -> set[bytes]:
-    """Many calls of one function become "any call of it".
+    """Many calls of one function become "any call of it", and many plain keys "any key".
 
     Otherwise the names would grow with the square of a recursion's depth, or of a batch's size.
     """
     names = (load.inherited | load.missed) - {LOCAL_ONLY}
     if len(names) <= _FEW_CALLS:
         return names
-    functions = {name: any_call for name in names if (any_call := any_call_name(name))}
-    own, most = any_call_name(calls[0].key), max(MAX_CALLS_OF_A_FUNCTION // len(calls), _FEW_CALLS)
-    for any_call, count in Counter(functions.values()).items():
-        if count > (min(most, MAX_RECURSIVE_CALLS) if any_call == own else most):
-            names.add(any_call)
-    return {name for name in names if functions.get(name) not in names}
+    groups = {name: group for name in names if (group := any_call_name(name))}
+    for group, count in Counter(groups.values()).items():
+        if count > _most_of(group, calls):
+            names.add(group)
+    return {name for name in names if groups.get(name) not in names}
+
+
+def _most_of(group: bytes, calls: Sequence[Call]) -> int:
+    most = max((MAX_KEYS if group == ANY_KEY else MAX_CALLS_OF_A_FUNCTION) // len(calls), _FEW_CALLS)
+    is_recursion = group != ANY_KEY and group == any_call_name(calls[0].key)
+    return min(most, MAX_RECURSIVE_CALLS) if is_recursion else most
 
 
 def most_dependencies(calls: Sequence[Call]) -> int:

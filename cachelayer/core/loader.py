@@ -94,10 +94,13 @@ def _add_dependencies(engine: Engine, this: Load, calls: Sequence[Call], outcome
     if len(names) > most:
         names = {DO_NOT_STORE, UNKNOWN}  # Nothing that is built on it can be stored either.
         if any(outcome.ttl for outcome in outcomes):
-            problem = "it depends on over %s tags and keys"
+            problem = (
+                "it depends on over %s tags and keys. Use fewer and broader tags, or load less at a time"
+            )
             note_unstored(engine, source, "too-many-dependencies", problem, f"{most:,}")
     elif this.has_changed_its_input and any(outcome.ttl for outcome in outcomes):
-        note_unstored(engine, source, "changed-its-input", "it changed a key after using that key's value")
+        problem = "it changed a key after using that key's value. Move that write out of the loader"
+        note_unstored(engine, source, "changed-its-input", problem)
     for outcome in outcomes:
         outcome.names += tuple(names.difference(outcome.names))
         if DO_NOT_STORE in names:

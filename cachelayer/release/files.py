@@ -10,11 +10,15 @@ MAX_FOLDER_ENTRIES = 5000
 """A larger folder is taken for data, unless it is a package or holds templates."""
 
 _is_source = re.compile(
-    r".*\.(py|pyc|pyd|so|html?|jinja2?|j2|mako|tmpl|tpl|pt|mustache|hbs|djhtml|mo|css|m?js|toml|ya?ml)"
+    r".*\.(py|pyc|pyd|so|html?|jinja2?|j2|mako|tmpl|tpl|pt|mustache|hbs|djhtml|toml|ya?ml)"
+    r"|.*\.(mo|css|m?js|svg|md|sql|graphql)"
     r"|.*(manifest|staticfiles|webpack-stats).*\.json|requirements.*\.txt|(uv|poetry|pdm|Pipfile)\.lock"
 ).fullmatch
-_PACKAGE_DATA = (".json", ".sql", ".graphql", ".md", ".xml")
+_PACKAGE_DATA = (".json", ".xml", ".txt", ".csv")
 _TEMPLATE_FOLDERS = {"templates", "jinja2"}
+_TEXT_FOLDERS = {"locale", "locales", "i18n", "translations", "lang", "config", "content"}
+"""Their data files count like a package's."""
+_is_written_at_run_time = re.compile(r".*\.(log(\.\w+)*|pid|lock|out|rdb|(db|sqlite3?)(-\w+)?)").fullmatch
 _NEVER_SOURCE = {"__pycache__", "node_modules", "site-packages", "dist-packages", "htmlcov"}
 _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
 _is_named_like_data = re.compile(r"\d.*|media|uploads?|cache|te?mp|logs?", re.IGNORECASE).fullmatch
@@ -31,20 +35,28 @@ def _walk(folder: str, holds_templates: bool, in_package: bool, seen: set[tuple[
     is_package = os.path.isfile(os.path.join(folder, "__init__.py"))
     entries = _entries(folder, seen, is_top or is_package or holds_templates)
     names = {entry.name for entry in entries}
+    if names & _ENVIRONMENT_MARKS and not is_top:
+        return
     if not (is_top or holds_templates or any(name.endswith(".py") for name in names)):
-        if names & _ENVIRONMENT_MARKS or _is_named_like_data(os.path.basename(folder)):
+        if _is_named_like_data(os.path.basename(folder)):
             return
         if DJANGO_MANIFEST in names:  # It has a hash of each file beside it.
             entries = [entry for entry in entries if entry.name == DJANGO_MANIFEST]
-    in_package |= is_package
+    in_package |= is_package or os.path.basename(folder) in _TEXT_FOLDERS
     for entry in entries:
         name = entry.name
         if name in _NEVER_SOURCE or (name.startswith(".") and name != ".vite"):
             continue
         if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
             yield from _walk(entry.path, holds_templates or name in _TEMPLATE_FOLDERS, in_package, seen)
-        elif holds_templates or _is_source(name) or (in_package and name.endswith(_PACKAGE_DATA)):
+        elif _counts(name, holds_templates, in_package):
             yield entry.path
+
+
+def _counts(name: str, is_among_templates: bool, in_package: bool) -> bool:
+    if _is_source(name) or (in_package and name.endswith(_PACKAGE_DATA)):
+        return True
+    return is_among_templates and not _is_written_at_run_time(name)  # Templates may be in the project's root.
 
 
 def _entries(folder: str, seen: set[tuple[int, int]], is_wanted_whole: bool) -> list[os.DirEntry[str]]:

@@ -9,10 +9,11 @@ import inspect
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache
 from hashlib import blake2b
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from cachelayer.config import Settings
@@ -26,6 +27,7 @@ from cachelayer.release.folders import (
     roots_of_module,
 )
 from cachelayer.release.python_source import imported_names, without_comments
+from cachelayer.release.start_times import start_times
 
 _SLOW_SECONDS = 2.0
 
@@ -33,6 +35,7 @@ _SLOW_SECONDS = 2.0
 class _File(NamedTuple):
     digest: bytes
     imports: frozenset[str]
+    changed_at: float
 
 
 def release_of(settings: Settings, function: Callable[..., Any] | None = None) -> str:
@@ -41,8 +44,16 @@ def release_of(settings: Settings, function: Callable[..., Any] | None = None) -
         return f"version {settings.version}"
     modules = [_globals_of(function), _globals_of_caller()] if function else []
     roots = [root for module in modules for root in roots_of_module(module)]
-    roots += [*roots_of_django(), *(root for module in modules for root in roots_of_jinja(module))]
+    roots += [
+        *roots_of_django(),
+        *(root for module in modules for root in roots_of_jinja([*module.values()])),
+    ]
     return _fingerprint(tuple(dict.fromkeys(roots)))
+
+
+def fingerprint_of_templates(objects: Iterable[Any]) -> str:
+    """Of the template folders of those that are Flask apps or Jinja environments."""
+    return _fingerprint(tuple(dict.fromkeys(roots_of_jinja(objects))))
 
 
 def _globals_of(function: Any) -> Mapping[str, Any]:
@@ -79,7 +90,31 @@ def _fingerprint(first_roots: tuple[Root, ...]) -> str:
             roots[0].path,
             seconds,
         )
-    return blake2b(b"".join(sorted(parts.values())), digest_size=16).hexdigest()
+    return blake2b(b"".join(sorted(parts.values())), digest_size=16).hexdigest() + _doubt(parts)
+
+
+def _doubt(paths: Collection[str]) -> str:
+    """If an imported file has changed since the process began, the running code may be the older one."""
+    modules = [vars(each) for each in list(sys.modules.values()) if type(each) is ModuleType]
+    imported = [module["__file__"] for module in modules if isinstance(module.get("__file__"), str)]
+    starts = start_times()
+    changed = {
+        path: file.changed_at for path in paths if (file := _read(path)) and file.changed_at > starts[-1].at
+    }
+    if not (changed and (doubted := changed.keys() & map(os.path.realpath, imported))):
+        return ""
+    latest = max(doubted, key=changed.__getitem__)
+    _warn_once(latest)
+    return next(start.process for start in starts if changed[latest] > start.at)
+
+
+@cache
+def _warn_once(path: str) -> None:
+    log.warning(
+        "%s has changed since this process or its master began, so their results are kept apart until a full "
+        "restart. To share them across a reload, give each deploy a Cache(version=...)",
+        path,
+    )
 
 
 @cache
@@ -93,8 +128,9 @@ def _read(path: str) -> _File | None:
         if not os.path.isfile(path):  # Opening a pipe would block.
             return None
         content, imports = Path(path).read_bytes(), frozenset[str]()
+        changed_at = os.stat(path).st_ctime  # Unlike the time of modification, no copy can preserve it.
     except OSError:
         return None
     if path.endswith(".py"):
         content, imports = without_comments(content), imported_names(content)
-    return _File(blake2b(content, digest_size=16).digest(), imports)
+    return _File(blake2b(content, digest_size=16).digest(), imports, changed_at)

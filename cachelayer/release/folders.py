@@ -4,7 +4,7 @@ import os
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
@@ -96,17 +96,26 @@ def roots_of_import(name: str) -> Iterator[Root]:
                 yield Root(str(path))
 
 
-def roots_of_jinja(namespace: Mapping[str, Any]) -> Iterator[Root]:
-    """The template folders of the Jinja environments, Flask apps and blueprints among a module's globals."""
-    for value in list(namespace.values()):
+def roots_of_jinja(objects: Iterable[Any]) -> Iterator[Root]:
+    """The template folders of the Jinja environments, Flask apps and blueprints among the objects."""
+    for value in objects:
         bases = {base.__module__ for base in type(value).__mro__}
         folders = []
-        if bases & {"flask.app", "flask.blueprints"} and value.template_folder:
-            folders = [os.path.join(value.root_path, value.template_folder)]
+        if bases & {"flask.app", "flask.blueprints"}:
+            if value.template_folder:
+                folders = [os.path.join(value.root_path, value.template_folder)]
+            folders += _folders_of(vars(value).get("jinja_loader"))
+            yield from roots_of_jinja(getattr(value, "blueprints", {}).values())
         elif bases & {"jinja2.environment", "starlette.templating"}:
-            loader = getattr(getattr(value, "env", value), "loader", None)
-            folders = getattr(loader, "searchpath", [])
+            folders = _folders_of(getattr(getattr(value, "env", value), "loader", None))
         yield from (Root(os.path.realpath(folder), holds_templates=True) for folder in folders)
+
+
+def _folders_of(loader: Any) -> list[str]:
+    """Of Jinja's FileSystemLoader or PackageLoader, or of a ChoiceLoader or PrefixLoader over them."""
+    inner = [*getattr(loader, "loaders", ()), *getattr(loader, "mapping", {}).values()]
+    own = [*getattr(loader, "searchpath", ()), getattr(loader, "_template_root", None)]
+    return [*filter(None, own), *(folder for each in inner for folder in _folders_of(each))]
 
 
 def roots_of_django() -> Iterator[Root]:

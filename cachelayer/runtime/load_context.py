@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Protocol
 
-from cachelayer.backend import is_key
+from cachelayer.backend import is_key, is_plain_key
 
 DO_NOT_STORE = b"!"
 """Inherited like a tag from a value that will do for now, such as a stale one. Nothing with it is stored."""
@@ -80,6 +80,13 @@ def note_write(tier: object, names: Collection[bytes], position: int, keeps_valu
                 keys = [key for key in keys if key not in load.inherited]
             load.own_writes.update(dict.fromkeys(keys, position))
         load = load.parent
+
+
+def forget_plain_keys() -> None:
+    """The running load's result is state of its own, which a later change of those keys mustn't end."""
+    if load := current_load():
+        load.inherited = {name for name in load.inherited if not is_plain_key(name)}
+        load.missed, load.has_changed_its_input = set(), False
 
 
 def note_do_not_store() -> None:

@@ -8,7 +8,7 @@ from cachelayer.backend import Busy, Found, Granted, Slot, Write, run
 from cachelayer.backend.journal import JournalTerms
 from cachelayer.strategies.writing.sqlite_journal import SqliteJournal
 
-TAGS = [b"t:a", b"t:b", b"a:f"]
+TAGS = [b"t:a", b"ak", b"a:f"]
 
 
 def play(store, seed):

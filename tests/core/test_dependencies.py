@@ -156,3 +156,12 @@ def test_a_node_that_was_emptied_takes_the_entries_built_on_its_keys_along(open_
     assert cache.get_or_load("page", lambda: cache.get(key, "old"), 60) == cache.get("page") == "old"
     run(partitions.delete({partitions.place(b"k:" + key.encode()): [b"t:*"]}))
     assert cache.get("page") is None
+
+
+def test_a_large_batch_over_keys_is_stored_and_follows_them(open_cache, url):
+    cache, writer, ids = open_cache(url, local_entries=0), open_cache(url), list(range(250))
+    prices = cache.cached_batch(60, name="prices")(lambda ids: dict.fromkeys(ids) | cache.get_many(ids))
+    assert (prices(ids), prices.stats().loads) == (prices(ids), 1)
+    for key in (7, 8):
+        writer.set(key, 70, 60)
+        assert prices(ids)[key] == 70

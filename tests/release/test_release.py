@@ -71,6 +71,33 @@ def test_deploys_in_real_processes(tmp_path, shared_redis, namespace):
     assert run(CACHELAYER_VERSION="abc") == "£3"
 
 
+LATE = """
+import os, sys, time, shop.prices
+if sys.argv[1] != "restarted":
+    time.sleep(0.1)  # A deploy can't overtake the interpreter's start.
+    open(shop.prices.__file__, "w").write("RATE = 3")
+if sys.argv[1] == "preloaded" and os.fork():
+    sys.exit(os.wait()[1])
+from shop.pages import page
+print(page())
+"""
+
+
+@pytest.mark.parametrize("how", ["running", "preloaded"])
+def test_old_code_stores_nothing_for_the_files_that_replaced_it(tmp_path, shared_redis, namespace, how):
+    """As after `git pull`, if a worker decorates only at its first request."""
+    write(tmp_path / "app", SHOP | {"money.py": "SIGN = '$'", "late.py": LATE})
+    environment = {**os.environ, "URL": shared_redis.url, "NAMESPACE": namespace}
+
+    def run(how):
+        command = [sys.executable, "-B", tmp_path / "app/late.py", how]
+        return subprocess.run(command, env=environment, text=True, capture_output=True, check=True)
+
+    old = run(how)
+    assert (old.stdout, "prices.py has changed" in old.stderr) == ("loaded 2$\n", True)
+    assert [run("restarted").stdout for _ in range(2)] == ["loaded 3$\n", "3$\n"]
+
+
 @pytest.fixture
 def fingerprint(tmp_path):
     """Of a function in a file, as a new process would take it."""
@@ -99,6 +126,10 @@ def fingerprint(tmp_path):
         ("static/.vite/manifest.json", True),
         ("collected/staticfiles.json", True),
         ("uv.lock", True),
+        ("locales/fr.json", True),
+        ("queries/sales.sql", True),
+        ("src/shop/emails/welcome.txt", True),
+        ("templates/app.log", False),
         ("collected/site.0123.css", False),
         ("db.sqlite3", False),
         ("state.json", False),
@@ -142,7 +173,7 @@ def test_a_script_in_the_home_folder_is_what_it_imports(tmp_path, fingerprint, m
     assert fingerprint("app.py") != before
 
 
-@pytest.mark.parametrize("framework", ["flask", "starlette", "jinja", "django"])
+@pytest.mark.parametrize("framework", ["flask", "starlette", "jinja", "jinja package", "django"])
 def test_templates_outside_the_project_count(tmp_path, fingerprint, framework, cleanup):
     write(tmp_path, {"app/main.py": "", "theme/page.txt": "old"})
     theme, holder = str(tmp_path / "theme"), None
@@ -152,6 +183,12 @@ def test_templates_outside_the_project_count(tmp_path, fingerprint, framework, c
         holder = __import__("starlette.templating").templating.Jinja2Templates(theme)
     elif framework == "jinja":
         holder = (jinja2 := __import__("jinja2")).Environment(loader=jinja2.FileSystemLoader(theme))
+    elif framework == "jinja package":
+        write(tmp_path, {"theme/__init__.py": ""})
+        cleanup.enter_context(pytest.MonkeyPatch.context()).syspath_prepend(tmp_path)
+        loader = (jinja2 := __import__("jinja2")).PackageLoader("theme", "")
+        del sys.modules["theme"]
+        holder = jinja2.Environment(loader=jinja2.ChoiceLoader([jinja2.PrefixLoader({"mail": loader})]))
     else:
         settings = __import__("django.conf").conf.LazySettings()
         settings.configure(TEMPLATES=[{"DIRS": [Path(theme)]}])

@@ -168,3 +168,14 @@ def test_a_key_is_never_missing_while_it_is_set(make, url):
     while not writing.done():
         assert cache.get("session") is not None and not cache.add("session", "new")
     assert len(writing.result()) == 100 and cache.get("session") == 99
+
+
+def test_a_key_from_get_or_set_outlasts_the_keys_that_it_was_made_from(cache):
+    def issue():
+        cache.set("issued", cache.get("issued") + 1)
+        return cache.get("rate", 1) * 100
+
+    cache.set("issued", 0)
+    assert cache.get_or_set("quote", issue) == cache.get("quote") == 100
+    cache.set("rate", 2)
+    assert cache.incr("quote") == 101

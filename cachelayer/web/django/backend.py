@@ -18,6 +18,7 @@ from cachelayer.cache import Cache
 from cachelayer.config import Scopes, read_config, read_scope
 from cachelayer.errors import BackendUnavailable, ConfigError, UncacheableValue
 from cachelayer.release.fingerprint import release_of
+from cachelayer.runtime.load_context import forget_plain_keys
 from cachelayer.serialization.scopes import Scope, frozen_scope
 from cachelayer.strategies.by_key import ScopedKey
 from cachelayer.strategies.compare_and_swap import (
@@ -156,9 +157,17 @@ class DjangoCache(BaseCache):
     def get_or_set(
         self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
     ) -> Any:
-        load, life = default if callable(default) else lambda: default, self._life(timeout)
-        if life:
-            return self._unscoped.get_or_load(self._key(key, version), load, life)
+        def load() -> Any:
+            return default() if callable(default) else default
+
+        def load_as_state() -> Any:
+            """In Django a key lasts until its timeout, whatever becomes of the keys that it was made from."""
+            value = load()
+            forget_plain_keys()
+            return value
+
+        if life := self._life(timeout):
+            return self._unscoped.get_or_load(self._key(key, version), load_as_state, life)
         return load() if (value := self.get(key, MISSING, version)) is MISSING else value
 
     def add(self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:

@@ -3,8 +3,10 @@ local function announce(names, channel, confirm)
   local position = digits(latest_position() + 1)
   for _, name in ipairs(words(names)) do
     call('ZADD', log, position, name)
-    if string.sub(name, 1, 1) == 'c' then -- A call, "c...:<digest>", takes the name for any call along.
-      local any_call = 'a' .. string.sub(name, 2, -34)
+    -- A call, "c...:<digest>", takes the name for any call along, and a plain key that for any key.
+    local kind = string.sub(name, 1, 1)
+    local any_call = kind == 'c' and 'a' .. string.sub(name, 2, -34) or kind == 'k' and 'ak'
+    if any_call then
       call('DEL', prefix .. 't:' .. any_call)
       call('ZADD', log, position, any_call)
     end
