@@ -1,8 +1,8 @@
-"""`max_concurrent`: which loads may run now, and a queue for the others.
+"""The bulkhead behind `max_concurrent`: which loads may run now, and a queue for the others.
 
-A load that has a place may need another load to end: one that it calls, or one whose flight it has joined.
+A load that has a permit may need another load to end: one that it calls, or one whose flight it has joined.
 If that one is queued behind it, neither ends. So a load that is waited for goes first, and may use the
-places of the loads that are only waiting.
+permits of the loads that are only waiting.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from cachelayer.runtime.runtimes import Runtime, Signal
 
 
 class Permit:
-    """One load's place under each of its limits. It takes all of them at once, or none."""
+    """One load's permission to run. It is granted under all of its limits at once, or under none."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Permit:
             raise Overloaded(f"a load waited {load_timeout / 2:g} s for {self.limits[0].owner} to have room")
 
     def end(self) -> None:
-        """Give up the place, or the wait for one."""
+        """Give the permit back, or leave the queue."""
         self._bulkhead.leave(self)
 
 
@@ -71,7 +71,7 @@ class Bulkhead:
                 if self._queued[limit] > limit.max_queued or not may_queue:
                     self._dequeue(permit)
                     raise Overloaded(
-                        f"{limit.owner} is running max_concurrent={limit.places} loads, "
+                        f"{limit.owner} is running max_concurrent={limit.permits} loads, "
                         f"with max_queued={limit.max_queued} more waiting"
                     )
 
@@ -117,11 +117,11 @@ class Bulkhead:
         )
 
     def _full(self, permit: Permit) -> list[ConcurrencyLimit]:
-        return [limit for limit in permit.limits if len(self._holders[limit]) >= limit.places]
+        return [limit for limit in permit.limits if len(self._holders[limit]) >= limit.permits]
 
     def _may_borrow(self, limit: ConcurrencyLimit, held_up: set[Permit]) -> bool:
         holders = self._holders[limit]
-        return bool(holders & held_up) and len(holders - held_up - self._held_up_by(holders)) < limit.places
+        return bool(holders & held_up) and len(holders - held_up - self._held_up_by(holders)) < limit.permits
 
     def _deadlocked(self, permits: list[Permit]) -> Permit | None:
         """One of those whose limit is full of loads that wait for them: two functions call each other."""
@@ -137,7 +137,7 @@ class Bulkhead:
             permits = stuck
 
     def _held_up_by(self, permits: Iterable[Permit]) -> set[Permit]:
-        """The loads with a place that can't go on until one of these has run."""
+        """The loads with a permit that can't go on until one of these has run."""
         seen: set[Load] = set()
         found: set[Permit] = set()
         for permit in permits:

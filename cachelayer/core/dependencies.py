@@ -18,7 +18,16 @@ _FEW_CALLS = 10
 
 
 def add_tags(*tags: str) -> None:
-    """Inside a loader, add tags that are known only from the data. Elsewhere it has no effect."""
+    """Add tags to the result that is being loaded. Outside a cached function or loader it does nothing.
+
+    Use it for tags that only the data can tell, such as the author of a book.
+
+    Args:
+        *tags: Any text. `Cache.invalidate_tags` with one of them invalidates the result.
+
+    Raises:
+        ConfigError: A tag is not a string.
+    """
     names = tag_names(tags)
     if load := current_load():
         load.inherited.update(names)

@@ -82,8 +82,8 @@ async def run_loader(
         this.parent.stale_at = min(this.parent.stale_at, this.stale_at)
     for outcome in outcomes:
         outcome.stale_at = this.stale_at
-        if this.tainted and this.since is not None:
-            outcome.vouched, outcome.ttl = False, 0
+        if this.used_unverified and this.since is not None:
+            outcome.is_verified, outcome.ttl = False, 0
     if this.inherited or this.missed:
         _add_dependencies(engine, this, calls, outcomes)
     return outcomes

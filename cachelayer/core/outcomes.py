@@ -100,13 +100,13 @@ def own_copy(engine: Engine, call: Call, shared: Outcome) -> Outcome:
         value = entry.take()
     else:
         value = engine.codec.decode(shared.payload, call)
-    return Outcome(value, shared.names, shared.checked, vouched=shared.vouched)
+    return Outcome(value, shared.names, shared.checked, is_verified=shared.is_verified)
 
 
 def deliver(runtime: Runtime, outcome: Outcome) -> Any:
     """Return the value or raise the error. A load that is running now depends on it."""
     if running:
-        inherit(outcome.names, outcome.vouched)
+        inherit(outcome.names, outcome.is_verified)
     if outcome.error:
         raise runtime.raisable(outcome.error)
     return outcome.value

@@ -15,7 +15,7 @@ _DEFAULT_MAX_QUEUED = 100
 
 class ConcurrencyLimit(NamedTuple):
     owner: str
-    places: int
+    permits: int
     max_queued: int
 
 

@@ -331,7 +331,7 @@ async def load(
         local.kept_marks.pop(this, None)
     # With no server to ask, what this process has heard is all there is to go by.
     for claim, outcome in unjudged:
-        outcome.vouched, checked = False, next_ticket()
+        outcome.is_verified, checked = False, next_ticket()
         if not local.invalidated_since(mark, outcome.names):
             outcome.note_checked(checked)
             keep_local_only(engine, claim.call, outcome, mark)

@@ -27,7 +27,7 @@ async def reload(
         raise runtime.raisable(outcome.error)
     if DO_NOT_STORE not in outcome.names:  # As good as a failure, after which the old value stays.
         await replace_since(engine, runtime, call, outcome, policy, since, mark)
-    inherit(outcome.names, outcome.vouched and since is not None)
+    inherit(outcome.names, outcome.is_verified and since is not None)
     return outcome.value
 
 

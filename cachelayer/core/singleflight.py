@@ -33,11 +33,13 @@ class Outcome:
     value: Any
     """The leader's own. Joiners get theirs from `entry` or `payload`."""
     names: tuple[bytes, ...]
+    """All that can invalidate it, with those that it took on from its dependencies."""
     checked: int
     """The ticket of the last command that showed the value to be current."""
     payload: bytes | memoryview = b""
     entry: Entry | None = None
-    vouched: bool = True
+    is_verified: bool = True
+    """False if the server has never checked the value, as in an outage."""
     error: BaseException | None = None
     stale_at: float = inf
     """When the first of the local copies that it was built from could no longer be served."""

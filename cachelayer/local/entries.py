@@ -54,7 +54,7 @@ class Entry:
     value: Any
     copy: Copier | None
     until: float
-    """When it expires. Negative if unvouched, which keeps it off the fast path."""
+    """When it expires. Negative for a `LOCAL_ONLY` entry, which keeps that off the fast path."""
     source: Source
     key: Hashable
     names: tuple[bytes, ...]

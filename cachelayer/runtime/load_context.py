@@ -35,8 +35,8 @@ class Load:
     flights: Collection[Joinable]
     permit: Releasable | None
     """Its permit from the bulkhead, if a limit applies."""
-    tainted: bool = False
-    """It used a value that the server never vouched for."""
+    used_unverified: bool = False
+    """It used a value that the server never checked."""
     stale_at: float = inf
     refreshes: bool = False
     """It is a refresh, or part of one."""
@@ -57,12 +57,12 @@ def current_load() -> Load | None:
     return load if load in running else None  # A task that a loader started can outlive it.
 
 
-def inherit(names: tuple[bytes, ...], vouched: bool = True) -> None:
+def inherit(names: tuple[bytes, ...], is_verified: bool = True) -> None:
     """Note that the running load, if any, used an entry."""
     if running and (load := current_load()):
         load.inherited.update(names)
-        if not vouched:
-            load.tainted = True
+        if not is_verified:
+            load.used_unverified = True
 
 
 def note_miss(names: tuple[bytes, ...]) -> None:

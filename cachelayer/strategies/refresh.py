@@ -46,33 +46,41 @@ class StalePolicy:
 
 
 class Schedule:
-    """Keeps one call warm until `stop`, or until its cache is closed."""
+    """What `keep_warm` returns. It keeps one call loaded until `stop`, or until its cache is closed."""
 
     def __init__(self) -> None:
         self._stopped = Signal()
 
     def stop(self) -> None:
+        """Begin no more refreshes. The entry then expires as usual."""
         self._stopped.set()
 
 
 class Refresher:
-    def __init__(self, engine: Engine, policy: Policy, cover: StalePolicy) -> None:
-        self._engine, self._policy, self._stale = engine, policy, cover
-        # A refresh has no caller to outlive: it is either in the background already, or borrows.
-        self._patient = replace(policy, borrows=True, refreshes=True)
-        self._impatient = replace(self._patient, waits=False)
+    """The reads of one function or view that has any of these options."""
+
+    def __init__(self, engine: Engine, policy: Policy, stale: StalePolicy) -> None:
+        self._engine, self._policy, self._stale = engine, policy, stale
+        # A refresh has no caller to outlive: it runs in the background already, or in its caller.
+        self._waiting_policy = replace(policy, borrows=True, refreshes=True)
+        self._declining_policy = replace(self._waiting_policy, waits=False)
         self._logging = OnceAMinute()
         self._scope = frozen_scope(engine.settings.scope.of_results) or (lambda: None)
 
     async def read(
-        self, runtime: Runtime, call: Call, loader: Loader, pin: Callable[[], Loader], fallback: Loader | None
+        self,
+        runtime: Runtime,
+        call: Call,
+        loader: Loader,
+        background_loader: Callable[[], Loader],
+        fallback: Loader | None,
     ) -> Any:
-        """`pin` makes a loader that may outlive the caller."""
+        """`background_loader` makes a loader that may outlive the caller."""
         outcome = None
         if isinstance(call, RefreshableCall) and (kept := await self._kept(runtime, call, inf)):
-            outcome = await self._refresh_if_due(runtime, call, loader, pin, kept)
+            outcome = await self._refresh_if_due(runtime, call, loader, background_loader, kept)
         outcome = outcome or await obtain(self._engine, runtime, call, self._policy, loader)
-        if (error := outcome.error) and self.covers(error):
+        if (error := outcome.error) and self.is_origin_failure(error):
             window = self._stale.stale_if_error
             if isinstance(call, RefreshableCall) and (kept := await self._kept(runtime, call, window)):
                 self._log(call, "serving the old value", error)
@@ -93,26 +101,28 @@ class Refresher:
         runtime: Runtime,
         call: RefreshableCall,
         loader: Loader,
-        pin: Callable[[], Loader],
+        background_loader: Callable[[], Loader],
         kept: Outcome,
     ) -> Outcome | None:
         """Return None if the caller has to wait for a load, as after any miss."""
         assert kept.age
         if kept.age.due_in > 0:
             return kept
-        cover, background, overdue = self._stale, self._engine.background, -kept.age.expires_in
-        will_do = overdue < cover.stale_while_revalidate
-        if not will_do and not (cover.soft_timeout and overdue < cover.stale_if_error):
+        stale, background, overdue = self._stale, self._engine.background, -kept.age.expires_in
+        may_serve_stale = overdue < stale.stale_while_revalidate
+        if not may_serve_stale and not (stale.soft_timeout and overdue < stale.stale_if_error):
             return None
         if overdue >= 0 and (outer := current_load()) and outer.refreshes:
             return None
-        mine, policy = Job(call), self._impatient if will_do else self._patient
+        mine, policy = Job(call), self._declining_policy if may_serve_stale else self._waiting_policy
         job, is_inline = self._join(mine, call), False
         if job is mine:
             is_inline = background.was_cut_short(mine) or self._policy.borrows
             try:
                 if not is_inline:
-                    flow = self._refresh_in_scope(self._scope(), runtime, mine, call, pin(), policy)
+                    flow = self._refresh_in_scope(
+                        self._scope(), runtime, mine, call, background_loader(), policy
+                    )
                     runtime.spawn(flow, partial(background.end, mine))
                 else:
                     await self._refresh(runtime, mine, call, loader, policy)
@@ -120,12 +130,12 @@ class Refresher:
             except BaseException:
                 background.end(mine)
                 raise
-        if job is None or (will_do and not is_inline):
+        if job is None or (may_serve_stale and not is_inline):
             return _served(call, kept)
-        await runtime.wait(job, max(0, job.began + (cover.soft_timeout or 0) - time.monotonic()))
-        if mine.outcome and not (will_do and mine.outcome.error):
+        await runtime.wait(job, max(0, job.began + (stale.soft_timeout or 0) - time.monotonic()))
+        if mine.outcome and not (may_serve_stale and mine.outcome.error):
             return mine.outcome
-        if will_do or job.failed or not job.is_set:
+        if may_serve_stale or job.failed or not job.is_set:
             again = await self._kept(runtime, call, self._policy.grace)
             return again and _served(call, again)
         return None
@@ -167,7 +177,7 @@ class Refresher:
         job.is_through = True
         if outcome.error:
             self._log(call, "its refresh failed", outcome.error)
-            job.failed = self.covers(outcome.error)
+            job.failed = self.is_origin_failure(outcome.error)
         if job.failed or not (policy.waits or outcome.age):  # Or the result wasn't one to store.
             engine.background.rest(job, _REST_AFTER_FAILURE)
 
@@ -190,14 +200,14 @@ class Refresher:
             else:
                 mine, pause = Job(call), retry_after
                 if self._join(mine, call) is mine:
-                    flow = self._refresh(runtime, mine, call, loader, self._impatient)
+                    flow = self._refresh(runtime, mine, call, loader, self._declining_policy)
                     runtime.spawn(flow, partial(engine.background.end, mine))
                     await runtime.wait(mine, self._policy.load_timeout)
                 if mine.outcome:  # The pause grows only while loads fail, or can't be stored.
                     retry_after = min(2 * retry_after, _SCHEDULE_RETRIES_WITHIN)
             await runtime.wait(stopped, pause)
 
-    def covers(self, error: BaseException) -> bool:
+    def is_origin_failure(self, error: BaseException) -> bool:
         return isinstance(error, (Overloaded, LoadTimeout, *self._policy.catch)) and not isinstance(
             error, _MISUSE
         )

@@ -179,7 +179,7 @@ class View:
             )
             page = deliver(runtime, outcome)
         except Exception as error:
-            if self._setup.options.fallback and self._refresher and self._refresher.covers(error):
+            if self._setup.options.fallback and self._refresher and self._refresher.is_origin_failure(error):
                 return _FALLBACK
             if isinstance(error, ServerError):
                 return None

@@ -94,7 +94,14 @@ def _scopes(tenants: Sequence[Callable[[], object]]) -> Scopes:
 
 
 class DjangoCache(BaseCache):
-    """`cache` is the `Cache` beneath, for tags, decorators and statistics."""
+    """A backend for Django's `CACHES` setting, with the methods of Django's cache API.
+
+    `LOCATION` is a cachelayer URL, and `OPTIONS` takes the options of `Cache`.
+
+    Attributes:
+        cache: The `Cache` beneath, for decorators, tags and statistics. It keeps results apart by
+            `KEY_FUNCTION`, language and time zone.
+    """
 
     def __init__(self, location: str, params: dict[str, Any]) -> None:
         super().__init__(params)
