@@ -57,7 +57,7 @@ class MemcachedLog(Log):
         return self._read(None).position
 
     async def invalidated_since(self, since: int, names: Sequence[bytes]) -> bool | None:
-        logged = self._read(since).names
+        logged = self._read(since).invalidated
         return None if logged is None else not set(names).isdisjoint(logged)
 
     async def heartbeat(self, process: bytes, applied: int | None, trust: float) -> Changes:
@@ -88,7 +88,7 @@ class MemcachedLog(Log):
             try:
                 position = _advance(node, 0)
                 names = None if after is None else _names(node, after, position)
-                return Changes(after, position, None if names is None else list(names), positions=names)
+                return Changes(after, position, names)
             except Refused:
                 if not node.failure:
                     raise

@@ -11,7 +11,7 @@ from typing import TypeVar
 from pymemcache.client.base import Client
 from uhashring import HashRing
 
-from cachelayer.backend import BARRIER, Context, PartlyDelivered, Refused, is_plain_key
+from cachelayer.backend import Context, PartlyDelivered, Refused, can_cover_entries, is_plain_key
 from cachelayer.backend.partitions import TOKEN_BYTES, Item, Partitions
 from cachelayer.backend.tls import tls_context
 from cachelayer.errors import ConfigError
@@ -125,7 +125,7 @@ class Nodes(Partitions):
         if skipped and any(
             not is_plain_key(name) or self.all[self.place(name)].name in skipped
             for name in names
-            if name != BARRIER
+            if can_cover_entries(name)
         ):
             raise PartlyDelivered(
                 f"{', '.join(sorted(skipped))} missed it, and will be emptied before it is used"

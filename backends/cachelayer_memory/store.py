@@ -156,8 +156,7 @@ class MemoryStore(Store):
         with self._lock:
             if since < self._log_starts:
                 return Changes(since, self._position, None)
-            positions = {name: at for name, at in self._log.items() if at > since}
-            return Changes(since, self._position, list(positions), positions=positions)
+            return Changes(since, self._position, {name: at for name, at in self._log.items() if at > since})
 
     async def add_to_counter(self, name: bytes, shards: int, amount: int) -> None:
         with self._lock:
@@ -227,7 +226,7 @@ class MemoryStore(Store):
             self._log.move_to_end(name)
         while len(self._log) > _LOG_NAMES:
             _, self._log_starts = self._log.popitem(last=False)
-        self._publish(Changes(self._position - 1, self._position, names))
+        self._publish(Changes(self._position - 1, self._position, dict.fromkeys(names, self._position)))
 
     def _publish(self, message: Message) -> None:
         for reference in self._listeners:

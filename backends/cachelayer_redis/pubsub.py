@@ -62,7 +62,7 @@ class PubSub(Subscription):
                 return Released(key)
             case [b"invalidated", digits, confirm, *names] if digits.isdigit() and len(digits) < 19:
                 position = self._high_water.note(int(digits))
-                return Changes(position - 1, position, names, confirm == b"1")
+                return Changes(position - 1, position, dict.fromkeys(names, position), confirm == b"1")
         return None
 
     def _deleted(self, keys: object) -> Deleted | None:

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from cachelayer.admin.overview import HISTORY, REPORT, Json, overview, parse
-from cachelayer.backend import EVERYTHING, Found, Slot, reaches, run
+from cachelayer.backend import EVERYTHING, STATS_REQUEST, Found, Slot, reaches, run
 from cachelayer.cache import Cache
 from cachelayer.core.freshness import RefreshableCall, Takes
 from cachelayer.core.invalidation import invalidate_now
@@ -17,7 +17,6 @@ from cachelayer.errors import BackendUnavailable, ConfigError
 from cachelayer.serialization.codec import Unreadable, written_at
 from cachelayer.serialization.names import (
     CUT_SHORT,
-    STATS_REQUEST,
     describe,
     function_name,
     key_name,

@@ -11,12 +11,10 @@ class Changes:
 
     after: int | None
     position: int
-    names: Sequence[bytes] | None
-    """None if the log can't tell."""
+    invalidated: Mapping[bytes, int] | None
+    """Each name, with the position of its last invalidation. None if the log can't tell."""
     confirm: bool = False
     """Somebody waits for every process to acknowledge this position."""
-    positions: Mapping[bytes, int] | None = None
-    """Where each name was last invalidated, if not all were at `position`."""
 
 
 @dataclass(slots=True)

@@ -84,8 +84,8 @@ async def last_sound_position(
     if all(reaches(since, position) for position in own_writes.values()):
         return since
     changes = await store.changes_since(since)
-    if changes.positions is None:
+    if changes.invalidated is None:
         return since
-    logged = changes.positions.keys() & names
-    is_sound = all(reaches(own_writes.get(name, since), changes.positions[name]) for name in logged)
+    logged = changes.invalidated.keys() & names
+    is_sound = all(reaches(own_writes.get(name, since), changes.invalidated[name]) for name in logged)
     return changes.position if is_sound else since

@@ -76,7 +76,7 @@ class Engine:
         self.local.enabled = is_on and self.settings.local_entries > 0 and not process.is_uwsgi_master()
         self.shared.switch(is_on)
         if not is_on:
-            self.local.invalidate([EVERYTHING], UNLOGGED)
+            self.local.invalidate({EVERYTHING: UNLOGGED})
 
     def register(self, source: Source, variant: bytes, identity: object) -> tuple[Source, object]:
         """Return the source and the identity of the first function that had this name and variant."""

@@ -101,7 +101,7 @@ async def overwrite(
                     await _replace(engine, store, batch, fence[0])
                 except PartlyDelivered as error:
                     shared.health.failed(error)
-                    shared.listener.invalidate_here([call.key for call, _, _ in batch], UNLOGGED)
+                    shared.listener.invalidate_here({call.key: UNLOGGED for call, _, _ in batch})
                     unshared += batch
             done, fence = done + len(batch), []
     except BackendUnavailable:
@@ -127,12 +127,12 @@ async def _replace(engine: Engine, store: Store, batch: Sequence[Overwrite], fen
 
 def apply_own(engine: Engine, names: Sequence[bytes], position: int, keeps_value: bool = False) -> None:
     """Apply in this process what the running code has just invalidated on the server."""
-    engine.shared.listener.invalidate_here(names, position)
+    engine.shared.listener.invalidate_here(dict.fromkeys(names, position))
     if running and position != UNLOGGED:
         note_write(engine.local, names, position, keeps_value)
 
 
 def _postpone(engine: Engine, names: Sequence[bytes]) -> None:
     engine.shared.health.postpone(names)
-    engine.shared.listener.invalidate_here(names, UNLOGGED)
+    engine.shared.listener.invalidate_here(dict.fromkeys(names, UNLOGGED))
     engine.shared.listener.start()

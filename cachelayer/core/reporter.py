@@ -18,11 +18,11 @@ from contextvars import ContextVar
 from math import inf
 from typing import Any, NamedTuple, Protocol
 
-from cachelayer.backend import BARRIER, Log, Refused, run
+from cachelayer.backend import Log, Refused, can_cover_entries, run
 from cachelayer.core.stats import Stats
 from cachelayer.errors import CacheError
 from cachelayer.runtime import threads
-from cachelayer.serialization.names import STATS_REQUEST, describe
+from cachelayer.serialization.names import describe
 
 REPORTS, HISTORIES, TOOL_HISTORIES = b"reports1", b"histories1", b"tools1"
 MAX_REPORTED_FUNCTIONS = 500
@@ -75,7 +75,7 @@ class Reporter:
         self.is_asked = self.has_news = False
 
     def note_invalidation(self, names: Sequence[bytes]) -> None:
-        if names := [name for name in names if name not in (STATS_REQUEST, BARRIER)]:
+        if names := list(filter(can_cover_entries, names)):
             operator = acting_for.get()
             is_of_entries = names[0].startswith((b"k", b"c")) and not operator
             event = time.time(), operator, names[:_NAMES_PER_EVENT], len(names)

@@ -13,7 +13,7 @@ before the command that checked the result was sent.
 import asyncio
 import threading
 import time
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from itertools import count
 from math import inf
@@ -119,15 +119,12 @@ class SingleFlight:
             self._remove(flight)
             flight.set()
 
-    def invalidate(
-        self, names: Collection[bytes], position: int, positions: Mapping[bytes, int] | None
-    ) -> None:
+    def invalidate(self, invalidated: Mapping[bytes, int]) -> None:
         """Spare later callers the wait for a load whose result they would have to refuse."""
         if not self._flights:
             return
-        positions = positions or dict.fromkeys(names, position)
         for flight in self._flights.copy().values():
-            if own := [positions[name] for name in flight.slot.names if name in positions]:
+            if own := [invalidated[name] for name in flight.slot.names if name in invalidated]:
                 if flight.since is not None and not reaches(flight.since, max(own)):
                     self._remove(flight)
                 elif retry := flight.retry:

@@ -44,7 +44,7 @@ class LocalTier:
             entry.source.local_bytes = 0
         self.segments = Segments(*self._limits)
         self._lock, self._is_busy = threading.RLock(), False
-        self._waiting: deque[tuple[Collection[bytes], int, Mapping[bytes, int] | None]] = deque()
+        self._waiting: deque[Mapping[bytes, int]] = deque()
         self._by_name: dict[bytes, Entry | set[Entry]] = {}
         self._history = History()
         self.kept_marks: dict[object, int] = {}
@@ -103,7 +103,7 @@ class LocalTier:
                 self._is_busy = True
                 result = work(*arguments)
                 while self._waiting:
-                    self._invalidate(*self._waiting.popleft())
+                    self._invalidate(self._waiting.popleft())
                 return result
             finally:
                 self._is_busy = False
@@ -144,20 +144,15 @@ class LocalTier:
             else:
                 self._remove(oldest)
 
-    def invalidate(
-        self, names: Collection[bytes], position: int, positions: Mapping[bytes, int] | None = None
-    ) -> None:
-        """`positions` says where each name was invalidated, if not all were at `position`."""
-        if not self._exclusively(False, self._invalidate, names, position, positions):
-            self._waiting.append((names, position, positions))
-            for entry in [entry for name in with_any_calls(names) for entry in self._covered_by(name)]:
+    def invalidate(self, invalidated: Mapping[bytes, int]) -> None:
+        """Remove the entries that the names cover. Each name comes with the position of its invalidation."""
+        if not self._exclusively(False, self._invalidate, invalidated):
+            self._waiting.append(invalidated)
+            for entry in [entry for name in with_any_calls(invalidated) for entry in self._covered_by(name)]:
                 entry.until = 0
 
-    def _invalidate(
-        self, names: Collection[bytes], position: int, positions: Mapping[bytes, int] | None
-    ) -> bool:
-        for name in names:
-            at = positions[name] if positions else position
+    def _invalidate(self, invalidated: Mapping[bytes, int]) -> bool:
+        for name, at in invalidated.items():
             self._invalidate_name(name, at)
             if any_call := any_call_name(name):
                 self._invalidate_name(any_call, at)

@@ -8,8 +8,6 @@ from itertools import islice
 from cachelayer.errors import ConfigError
 from cachelayer.serialization.keys import digest
 
-STATS_REQUEST = b"r:"
-"""Invalidating it asks every process for a report."""
 MAX_TAGS = 2000
 _is_readable = re.compile(r"[!-~]{0,120}").fullmatch
 _KINDS = {b"t": "tag", b"k": "key", b"f": "function", b"c": "entry", b"*": "everything"}

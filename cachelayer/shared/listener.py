@@ -8,13 +8,14 @@ leases, replays undelivered invalidations, and notices when an outage ends.
 import queue
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from math import inf
 from typing import Protocol
 
 from cachelayer.backend import (
     EVERYTHING,
+    STATS_REQUEST,
     Backend,
     Changes,
     Deleted,
@@ -30,7 +31,6 @@ from cachelayer.local.tier import LOCAL_ONLY, UNLOGGED, LocalTier
 from cachelayer.logs import log
 from cachelayer.runtime import process, threads
 from cachelayer.runtime.runtimes import Signal
-from cachelayer.serialization.names import STATS_REQUEST
 from cachelayer.shared.health import ServerHealth
 from cachelayer.shared.leases import Leases
 
@@ -43,9 +43,7 @@ _POLL_EVERY = 1.0
 class Waiters(Protocol):
     """The callers that wait for loads and leases."""
 
-    def invalidate(
-        self, names: Sequence[bytes], position: int, positions: Mapping[bytes, int] | None
-    ) -> None: ...
+    def invalidate(self, invalidated: Mapping[bytes, int]) -> None: ...
     def retry(self, key: bytes | None) -> None: ...
 
 
@@ -135,11 +133,10 @@ class InvalidationListener:
         if thread and thread is not threading.current_thread():
             thread.join(timeout)
 
-    def invalidate_here(
-        self, names: Sequence[bytes], position: int, positions: Mapping[bytes, int] | None = None
-    ) -> None:
-        self._local.invalidate(names, position, positions)
-        self._flights.invalidate(names, position, positions)
+    def invalidate_here(self, invalidated: Mapping[bytes, int]) -> None:
+        """Apply invalidations in this process. Each name comes with its position in the log."""
+        self._local.invalidate(invalidated)
+        self._flights.invalidate(invalidated)
 
     def _follow(self) -> None:
         try:
@@ -189,10 +186,10 @@ class InvalidationListener:
         self._apply(changes)
         local.trusted_until = sent + self._trust
         if self._health.answered():
-            local.invalidate([LOCAL_ONLY], UNLOGGED)
+            local.invalidate({LOCAL_ONLY: UNLOGGED})
             self._subscribe_at = 0
         missed = applied is not None and changes.position != applied
-        if missed and changes.names is not None:
+        if missed and changes.invalidated is not None:
             self._overdue = self._overdue or changes.position
         return missed
 
@@ -206,7 +203,7 @@ class InvalidationListener:
             self._feed = self._backend.subscribe()
             # No log has what other clients deleted meanwhile.
             if self._backend.context.tracking and self.ready.is_set:
-                self._local.invalidate([EVERYTHING], UNLOGGED)
+                self._local.invalidate({EVERYTHING: UNLOGGED})
         except BackendUnavailable as error:
             if isinstance(error, Refused):
                 self._health.warn("polling %s for invalidations, because subscribing failed: %s", error)
@@ -241,7 +238,7 @@ class InvalidationListener:
             self._flights.retry(message.key)
             return False
         if isinstance(message, Deleted):
-            self._local.invalidate(message.names, UNLOGGED)
+            self._local.invalidate(dict.fromkeys(message.names, UNLOGGED))
             return False
         self._heard = message.position
         applied = self._local.position
@@ -251,11 +248,13 @@ class InvalidationListener:
         return message.confirm or applied is None or message.position > applied
 
     def _apply(self, changes: Changes) -> None:
-        if changes.after is not None and (changes.names is None or STATS_REQUEST in changes.names):
+        if changes.after is not None and (
+            changes.invalidated is None or STATS_REQUEST in changes.invalidated
+        ):
             self._reporter.is_asked = True
-        if changes.names is None:
-            self._local.invalidate([EVERYTHING], UNLOGGED)
+        if changes.invalidated is None:
+            self._local.invalidate({EVERYTHING: UNLOGGED})
             self._flights.retry(None)
-        elif changes.names:
-            self.invalidate_here(changes.names, changes.position, changes.positions)
+        elif changes.invalidated:
+            self.invalidate_here(changes.invalidated)
         self._local.position = changes.position

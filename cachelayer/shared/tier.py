@@ -154,7 +154,7 @@ class SharedTier:
         self._stop_listener.detach()
         self.listener.stop()
         self.listener.join(_TIMEOUTS_FOR_A_BEAT * self._settings.timeout)
-        self._local.invalidate([EVERYTHING], UNLOGGED)
+        self._local.invalidate({EVERYTHING: UNLOGGED})
         self._local.position = None
         self.health.down = None
 

@@ -52,7 +52,7 @@ async def compare_and_swap(
                 slot = replace(call, names=names) if is_derived else call
                 position = await store.swap(Write(slot, payload, life, None), stored)
     except BackendUnavailable:
-        engine.shared.listener.invalidate_here([call.key], UNLOGGED)  # The swap may have happened.
+        engine.shared.listener.invalidate_here({call.key: UNLOGGED})  # The swap may have happened.
         raise
     apply_own(engine, [call.key], position, keeps_value=new is KEEP_VALUE)
     if new is DELETE and (

@@ -30,8 +30,7 @@ class RedisLog(RedisBase, Log):
         changes = Changes(applied, self._high_water.note(int(position)), None)
         if missed:
             (log,) = missed
-            changes.names = log[::2]
-            changes.positions = {name: int(float(at)) for name, at in zip(log[::2], log[1::2], strict=True)}
+            changes.invalidated = {name: int(float(at)) for name, at in zip(log[::2], log[1::2], strict=True)}
         if trust:
             self._high_water.fresh_until = sent + trust
         return changes
