@@ -1,8 +1,8 @@
 """The listener thread: it follows the invalidation log, and so keeps the local tier trusted.
 
 Messages bring invalidations at once, but may be lost. A heartbeat fetches whatever was missed, and the
-local tier is trusted for `max_staleness` from the moment that a good one was sent. The same round renews
-leases, replays undelivered invalidations, and notices when an outage ends.
+local tier is trusted for `max_staleness` from the moment that a good one was sent. The same round replays
+undelivered invalidations, has old leases renewed, and notices when an outage ends.
 """
 
 import queue
@@ -79,7 +79,7 @@ class InvalidationListener:
         self.ready = Signal()
         """Set once the first heartbeat has been tried."""
         self.inline = backend.deliver_inline(self._receive)
-        self.leases = Leases(self._store if self.inline else None)
+        self.leases = Leases(self._store, health, self.inline)
         if self.inline:
             local.position = run(self._store.position())
             local.trusted_until = inf
@@ -153,6 +153,7 @@ class InvalidationListener:
         finally:
             self._unsubscribe()
             if self._owner.is_this_process():  # A green thread is copied by a fork, and ended in the child.
+                self.leases.stop_renewing()
                 self._sign_off()
             self._store.close()
             self.ready.set()
@@ -172,7 +173,7 @@ class InvalidationListener:
             self._health.failed(error)
         if self._catch_up():
             self._catch_up()  # Acknowledges what the first one applied.
-        self.leases.renew(self._store)
+        self.leases.start_renewing()
         self._reporter.post_history(self._store, self.leases.process)
 
     def _catch_up(self) -> bool:

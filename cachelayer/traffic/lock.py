@@ -5,9 +5,8 @@ import os
 import threading
 import time
 from collections.abc import Hashable
-from contextlib import suppress
-from copy import copy
 from datetime import timedelta
+from functools import cached_property
 from math import inf
 
 from cachelayer.backend import run
@@ -15,17 +14,16 @@ from cachelayer.backend.traffic import SECOND, Taken
 from cachelayer.cache import Cache
 from cachelayer.errors import CacheError, ConfigError, LockLost, LockTimeout
 from cachelayer.logs import log
-from cachelayer.runtime import process, threads
-from cachelayer.runtime.runtimes import Runtime, Signal
-from cachelayer.traffic.alarms import alarms
+from cachelayer.runtime import process
+from cachelayer.runtime.renewer import Renewal
+from cachelayer.runtime.runtimes import Runtime
 from cachelayer.traffic.home import FORMAT, read_name
 from cachelayer.traffic.lock_servers import LockServer, server_for
 from cachelayer.units import Duration, to_seconds
 
 _SHORTEST_TTL = 0.1
 _RENEWALS_PER_TTL = 3
-_RETRY_EVERY, _LONGEST_RETRYING = 0.2, 10.0
-_MAX_RETRYING = 32
+_LONGEST_RETRYING = 10.0
 _OWN: Duration = "the lock's own"
 
 
@@ -62,7 +60,7 @@ class Lock:
                     answer = await server.acquire(runtime, self._key, held._owner, round(self._ttl * SECOND))
                     if not isinstance(answer, Taken) and not held.lost:
                         held.token = answer
-                        alarms.set(held._start_keeping, self._ttl / _RENEWALS_PER_TTL)
+                        held._renewal.start_after(self._ttl / _RENEWALS_PER_TTL)
                         server.counts["acquired"] += 1
                         return held
                 except BaseException:  # It may have been granted all the same.
@@ -123,7 +121,8 @@ class Held:
         self._name, self._key, self._ttl = lock.name, lock._key, lock._ttl
         self._owner, self._process = os.urandom(8).hex()[:15].encode(), process.Owner()
         self._until = self._server.clock() + self._ttl
-        self._is_lost, self._stopping, self._ended = False, Signal(), Signal()
+        self._is_lost = self._is_finished = False
+        self._renewal = Renewal(self._renew, self._unlock_in_thread, min(self._ttl, _LONGEST_RETRYING))
 
     @property
     def aio(self) -> "AsyncHeld":
@@ -132,7 +131,9 @@ class Held:
     @property
     def lost(self) -> bool:
         """Whether another may hold it by now. This asks no server, and False is no proof: use the token."""
-        is_over = self._stopping.is_set or not self._process.is_this_process()
+        is_over = (
+            self._renewal.is_stopped or self._renewal.got_no_thread or not self._process.is_this_process()
+        )
         return self._is_lost or is_over or self._server.clock() >= self._until
 
     def check(self) -> None:
@@ -144,88 +145,61 @@ class Held:
         """Raises `LockLost` if it wasn't held all the while."""
         run(self._release(self._server.blocking, False))
 
-    def _start_keeping(self) -> None:
+    @cached_property
+    def _thread_runtime(self) -> Runtime:
+        """The renewal's thread keeps its first runtime, whose connections still work after gevent's patch."""
+        return self._server.blocking
+
+    def _renew(self) -> float | None:
+        server, sent, pause = self._server, self._server.clock(), self._ttl / _RENEWALS_PER_TTL
         try:
-            threads.start(self._keep, "cachelayer-lock")
-        except RuntimeError:  # Out of threads, so nothing renews it.
+            is_held = sent < self._until and run(
+                server.extend(self._thread_runtime, self._key, self._owner, round(self._ttl * SECOND))
+            )
+        except CacheError:
+            return pause / 10
+        if not is_held:
             self._is_lost = True
-            self._ended.set()
+            return None
+        self._until = sent + self._ttl
+        return pause
 
     def _abandon(self) -> None:
         """Have it released, for a caller that can't wait for the server."""
-        alarms.cancel(self._start_keeping)
-        self._stopping.set()
-        self._start_keeping()
+        self._is_finished = True
+        self._renewal.release_in_background()
 
-    def _keep(self) -> None:
-        blocking, pause = self._server.blocking, self._ttl / _RENEWALS_PER_TTL
+    def _unlock_in_thread(self) -> bool:
+        return run(self._unlock(self._thread_runtime))
+
+    async def _unlock(self, runtime: Runtime) -> bool:
+        """Return False if the server didn't answer. The first attempt decides whether the lock was lost."""
+        server = self._server
         try:
-            while not (self._is_lost or self._stopping.is_set):
-                run(blocking.wait(self._stopping, pause if self._renew(blocking) else pause / 10))
-            is_over = run(self._end(blocking))
-        finally:
-            self._ended.set()
-        if not is_over:
-            self._retry_release()
-
-    def _retry_release(self) -> None:
-        """Or it would block the others until its time. An outage mustn't pile up threads, though."""
-        threading.current_thread().name = name = "cachelayer-unlock"
-        if sum(thread.name == name for thread in threading.enumerate()) > _MAX_RETRYING:
-            return
-        give_up = time.monotonic() + min(self._ttl, _LONGEST_RETRYING)
-        while time.monotonic() < give_up:
-            time.sleep(_RETRY_EVERY)
-            with suppress(CacheError):
-                run(self._server.extend(self._server.blocking, self._key, self._owner, 0))
-                return
-
-    def _renew(self, blocking: Runtime) -> bool:
-        """False if the server didn't answer."""
-        server, sent = self._server, self._server.clock()
-        with suppress(CacheError):
-            if sent < self._until and run(
-                server.extend(blocking, self._key, self._owner, round(self._ttl * SECOND))
-            ):
-                self._until = sent + self._ttl
-            else:
-                self._is_lost = True
-            return True
-        return False
-
-    async def _end(self, runtime: Runtime) -> bool:
-        """False if the server didn't answer."""
-        server, was_lost = self._server, self._is_lost
-        try:
-            self._is_lost, is_over = (
-                not await server.extend(runtime, self._key, self._owner, 0) or was_lost,
-                True,
-            )
+            was_held, is_answered = await server.extend(runtime, self._key, self._owner, 0), True
         except CacheError:
-            self._is_lost, is_over = server.clock() >= self._until or was_lost, False
-        if self._is_lost and self.token:
-            server.counts["lost"] += 1
-            log.warning("the lock %r was lost", self._name)
-        return is_over
+            was_held, is_answered = server.clock() < self._until, False
+        if not self._is_finished:
+            self._is_finished, self._is_lost = True, self._is_lost or not was_held
+            if self._is_lost:
+                server.counts["lost"] += 1
+                log.warning("the lock %r was lost", self._name)
+        return is_answered
 
     async def _release(self, runtime: Runtime, is_failing: bool) -> None:
-        # A forked child doesn't hold its parent's.
-        if self._stopping.is_set or not self._process.is_this_process():
+        # A forked child doesn't hold its parent's lock.
+        if self._renewal.is_stopped or not self._process.is_this_process():
             return
-        self._stopping.set()
-        if alarms.cancel(self._start_keeping):
-            is_over = False
-            try:
-                is_over = await self._end(runtime)
-            finally:
-                if not is_over:  # Or it was cancelled.
-                    doubtful = copy(self)
-                    doubtful.token = 0
-                    doubtful._abandon()
+        if self._renewal.stop():
+            await self._renewal.wait_until_ended(runtime)
         else:
-            while not self._ended.is_set:
-                await runtime.wait(self._ended, 1)
-        if self._is_lost and not is_failing:
+            is_answered = False
+            try:
+                is_answered = await self._unlock(runtime)
+            finally:
+                if not is_answered:  # The server is away, or this call was cancelled.
+                    self._abandon()
+        if (self._is_lost or self._renewal.got_no_thread) and not is_failing:
             raise LockLost(
                 f"the lock {self._name!r} was lost before its release: another may have held it too"
             )

@@ -6,7 +6,6 @@ writes of another release.
 """
 
 import os
-import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,7 +19,8 @@ from cachelayer.core.engine import Engine
 from cachelayer.core.invalidation import invalidate_now
 from cachelayer.errors import BackendUnavailable, CacheError, UncacheableValue
 from cachelayer.logs import OnceAMinute, log
-from cachelayer.runtime import process, threads
+from cachelayer.runtime import process
+from cachelayer.runtime.renewer import Renewal
 from cachelayer.runtime.runtimes import Runtime, Signal
 from cachelayer.strategies.writing import records
 from cachelayer.strategies.writing.failures import describe, is_about_data, is_outage
@@ -80,7 +80,7 @@ class Flusher:
         self.hurriers: set[object] = set()
         self.last_error = ""
         self._logging = OnceAMinute()
-        self._lease: _Lease | None = None
+        self._renewal: Renewal | None = None
         self._aside: dict[bytes, _Aside] = {}
         self._next_id, self._size = 0, plan.batch_size
         self._saves = self._failures = 0
@@ -109,8 +109,8 @@ class Flusher:
 
     def end(self) -> None:
         self.stopping.set()
-        if self._lease:
-            self._lease.ended.set()
+        if self._renewal:
+            self._renewal.stop()
         self.ended.set()
 
     async def run(self) -> None:
@@ -292,7 +292,7 @@ class Flusher:
             entries = await self._runtime.see_through(self._journal.take(self._name, first, count))
         finally:  # Even after a failure or a cancellation, there may be a lease to end.
             if entries is not None and self._owner.is_this_process():
-                self._lease = self._lease or _Lease(self._journals.blocking, self._name)
+                self._renewal = self._renewal or _keep_lease(self._journals.blocking, self._name)
         if entries is None:
             raise _Refused
         return entries
@@ -347,10 +347,10 @@ class Flusher:
         await self._end_lease()
 
     async def _end_lease(self) -> None:
-        lease, self._lease = self._lease, None
-        if lease:
-            lease.ended.set()
-            await self._runtime.offload(lease.join)
+        renewal, self._renewal = self._renewal, None
+        if renewal:
+            renewal.stop()
+            await renewal.wait_until_ended(self._runtime)
 
     def _note(self, error: Exception) -> None:
         self.last_error = describe(error)
@@ -360,21 +360,23 @@ class Flusher:
             )
 
 
-class _Lease:
-    """Renews the flusher's lease, however long a save takes, and ends it."""
+def _keep_lease(journal: Journal, flusher: bytes) -> Renewal:
+    """Renew the flusher's lease, however long a save takes."""
+    pause = FLUSHER_LEASE_SECONDS / 6
 
-    def __init__(self, journal: Journal, flusher: bytes) -> None:
-        self._journal, self._flusher, self.ended = journal, flusher, threading.Event()
-        self.join = threads.start(self._keep, "cachelayer-lease").join
-
-    def _keep(self) -> None:
-        while not self.ended.wait(FLUSHER_LEASE_SECONDS / 6):
-            self._renew(FLUSHER_LEASE_SECONDS)
-        self._renew(0)
-
-    def _renew(self, seconds: float) -> None:
+    def renew() -> float:
         with suppress(CacheError):
-            run(self._journal.renew(self._flusher, seconds))
+            run(journal.renew(flusher, FLUSHER_LEASE_SECONDS))
+        return pause
+
+    def release() -> bool:
+        with suppress(CacheError):  # Then the lease runs out soon enough.
+            run(journal.renew(flusher, 0))
+        return True
+
+    renewal = Renewal(renew, release)
+    renewal.start(pause)
+    return renewal
 
 
 def _backoff(failures: int) -> float:
