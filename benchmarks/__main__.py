@@ -12,6 +12,7 @@ PARTS = [
     "nodes",
     "stampede",
     "strategies",
+    "dependencies",
     "views",
     "operating",
     "traffic",

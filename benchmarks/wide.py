@@ -46,7 +46,7 @@ def calls(url, size, is_async, stack):
     through = face(WriteThrough(cache, "through", **table, save=lambda key, value: None))
     behind = WriteBehind(cache, "behind", **table, save_many=len, accept_loss=True, background=False)
     counter, limiter = (
-        face(Counter(cache, "n")),
+        face(Counter(cache, "n", accept_loss=True)),
         face(RateLimiter(cache, "api", {"ip": FixedWindow("999999999/h")})),
     )
     stack.callback(behind.close)
