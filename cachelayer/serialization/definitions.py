@@ -1,4 +1,8 @@
-"""What a class that was made at run time is, in a form that is the same in every process."""
+"""What a class that was made at run time is, in a form that is the same in every process.
+
+The digests are part of the names of stored classes and of keys, so what is read here must not change. That is
+why a function's fingerprint, which is free to change, has a walk of its own.
+"""
 
 import dataclasses
 import re
@@ -8,13 +12,11 @@ from functools import partial
 from hashlib import blake2b
 from logging import Logger
 from types import (
-    BuiltinFunctionType,
     CodeType,
     FunctionType,
     GenericAlias,
     MemberDescriptorType,
     MethodDescriptorType,
-    MethodType,
     ModuleType,
     UnionType,
     WrapperDescriptorType,
@@ -22,6 +24,7 @@ from types import (
 from typing import Any, NamedTuple, get_args
 
 from cachelayer.serialization.annotations import own_annotations, type_text
+from cachelayer.serialization.introspection import UNSET, builtin_parts, cell_value, package_of
 from cachelayer.serialization.schemas import is_model, schema_of, slots_of
 
 _MAX_PARTS = 5000
@@ -71,10 +74,6 @@ def _digest(parts: object) -> str:
     return blake2b(ascii(parts).encode(), digest_size=8).hexdigest()
 
 
-def _package(module: object) -> str:
-    return str(module).partition(".")[0]
-
-
 def _function_of(value: Any) -> Any:
     """The function behind a method or a property."""
     if type(value) in (classmethod, staticmethod):
@@ -102,7 +101,7 @@ def _is_written_by_the_user(name: str, value: Any) -> bool:
     is_generated = module.startswith("namedtuple_") or function.__code__.co_qualname.startswith(
         "__create_fn__"
     )
-    return not (is_generated or _package(module) in _GENERATORS)
+    return not (is_generated or package_of(module) in _GENERATORS)
 
 
 def _options(cls: Any) -> list[Any]:
@@ -140,7 +139,7 @@ class _Reader:
 
     def _read_object(self, value: Any) -> object:
         cls, read = type(value), self.read
-        package = _package(cls.__module__)
+        package = package_of(cls.__module__)
         if issubclass(cls, type):
             name = self._name_of(value)
             self.is_complete &= name is not None
@@ -170,16 +169,16 @@ class _Reader:
         return self._unknown(value)
 
     def _read_function(self, function: FunctionType) -> object:
-        package = _package(function.__globals__.get("__name__", "cachelayer"))
+        package = package_of(function.__globals__.get("__name__", "cachelayer"))
         if package == "cachelayer" and "__wrapped__" in vars(function):
             return self.read(vars(function)["__wrapped__"])
         self.code.append(self.read(function.__code__))
         captured = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()]
-        for cell in function.__closure__ or ():
-            try:
-                captured.append(cell.cell_contents)
-            except ValueError:  # It isn't set yet.
+        for value in map(cell_value, function.__closure__ or ()):
+            if value is UNSET:
                 self.is_complete = False
+            else:
+                captured.append(value)
         return "function", list(map(self.read, captured))
 
     def _unknown(self, value: object) -> object:
@@ -194,21 +193,17 @@ def _parts_of(value: Any) -> object:
         return function
     if cls in (MethodDescriptorType, WrapperDescriptorType):
         return value.__qualname__
-    if cls is MethodType:
-        return value.__func__, value.__self__
-    if cls is BuiltinFunctionType:
-        return value.__qualname__, value.__self__
+    if parts := builtin_parts(value):
+        return parts
     if cls is property:
         return value.fget, value.fset, value.fdel
     if cls is partial:
         return value.func, value.args, value.keywords
-    if cls is re.Pattern:
-        return value.pattern, value.flags
-    if cls.__name__ == "_lru_cache_wrapper" or _package(cls.__module__) == "cachelayer":
+    if cls.__name__ == "_lru_cache_wrapper" or package_of(cls.__module__) == "cachelayer":
         return getattr(value, "__wrapped__", None)
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return tuple(value)
-    if _package(cls.__module__) in _READ_BY_ATTRIBUTES or dataclasses.is_dataclass(cls) or is_model(cls):
+    if package_of(cls.__module__) in _READ_BY_ATTRIBUTES or dataclasses.is_dataclass(cls) or is_model(cls):
         state = {slot.__name__: getattr(value, slot.__name__, None) for slot in slots_of(cls)}
         state |= getattr(value, "__dict__", {})
         state.pop("cls_ref", None)  # Pydantic's name for a model has its address in it.

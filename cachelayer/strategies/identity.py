@@ -12,7 +12,8 @@ from typing import Any
 
 from cachelayer.errors import ConfigError
 from cachelayer.serialization.classes import module_name
-from cachelayer.strategies.fingerprint import Snapshot, Walk, contents
+from cachelayer.serialization.introspection import cell_value
+from cachelayer.strategies.fingerprint import Snapshot, Walk
 
 _CURE = "Give each a name of its own: cached(..., name='...')."
 
@@ -38,7 +39,7 @@ class Identity:
         rebound = [
             place
             for (place, mine, _), (_, cell, value) in zip(self._constants, earlier._constants, strict=False)
-            if cell is not mine and contents(cell) is not value
+            if cell is not mine and cell_value(cell) is not value
         ]
         if places := others or rebound:
             raise ConfigError(

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from cachelayer.logs import log
 from cachelayer.serialization.keys import digest
-from cachelayer.strategies.fingerprint import Walk, current_parts
+from cachelayer.strategies.fingerprint import Walk
+from cachelayer.strategies.object_parts import current_parts
 from cachelayer.web.connections import address_of, is_connection
 from cachelayer.web.portraits import portrait
 

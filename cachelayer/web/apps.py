@@ -12,7 +12,8 @@ from weakref import WeakValueDictionary
 
 from cachelayer.logs import log
 from cachelayer.serialization.keys import digest
-from cachelayer.strategies.fingerprint import Walk, is_from_library
+from cachelayer.strategies.fingerprint import Walk
+from cachelayer.strategies.object_parts import is_from_library
 from cachelayer.web.app_fingerprint import Fingerprint, fingerprint
 from cachelayer.web.portraits import portrait
 from cachelayer.web.visit import Visit

@@ -161,6 +161,35 @@ def test_a_function_that_is_decorated_again_keeps_its_values(open_cache):
     assert calls == [1]
 
 
+@pytest.mark.parametrize("options", [{}, {"name": "one name"}])
+@pytest.mark.parametrize(
+    ("captured", "read", "change"),
+    [
+        (lambda: {"rate": 2}, lambda held: held["rate"], lambda held: held.update(rate=3)),
+        (lambda: [2], lambda held: held[-1], lambda held: held.append(3)),
+        (lambda: Scale(2), lambda held: held.factor, lambda held: setattr(held, "factor", 3)),
+    ],
+)
+def test_a_second_decoration_sees_that_a_captured_object_changed(cache, captured, read, change, options):
+    def make(held):
+        return cache.cached(60, **options)(lambda number: number * read(held))
+
+    held = captured()
+    assert [make(held)(100), make(held)(100), cache.stats().loads] == [200, 200, 1]
+    change(held)
+    assert make(held)(100) == 300
+
+
+def test_a_list_that_is_appended_to_and_read_counts_by_its_items(cache):
+    def make(rates):
+        return cache.cached(60)(lambda: rates.append(0) or (lambda: max(rates))())
+
+    rates = [2]
+    assert make(rates)() == 2
+    rates.append(3)
+    assert make(rates)() == 3
+
+
 def test_awkward_objects_can_be_captured(cache):
     lazy, cycle, chain = SimpleLazyObject(lambda: pytest.fail("woken")), Scale(None), None
     cycle.factor = [cycle]
