@@ -13,7 +13,7 @@ _SUITES = (
     "invalidation",
     "local_copies",
     "storage",
-    "aging",
+    "freshness",
     "batches",
     "writing",
     "scopes",

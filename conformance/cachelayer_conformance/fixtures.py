@@ -6,6 +6,7 @@ from uuid import uuid4
 import pytest
 
 from cachelayer import BackendUnavailable, Cache, ConfigError
+from cachelayer.testing import Probe
 from cachelayer_conformance.faces import AsyncFace, LoopThread
 from cachelayer_conformance.races import Clock, Origin
 
@@ -35,7 +36,7 @@ def open_cache(namespace, cleanup):
     def close(cache):
         with suppress(BackendUnavailable, ConfigError):
             cache.close()
-        check_invariants(cache)
+        Probe(cache).check_invariants()
 
     def open_cache(url, **options):
         cache = Cache(url, **{"namespace": namespace, "timeout": 5, **options})
@@ -73,12 +74,3 @@ def origin():
 @pytest.fixture
 def clock():
     return Clock()
-
-
-def check_invariants(cache):
-    engine = cache._engine
-    local, entries = engine.local, engine.local.segments.all()
-    assert local.segments.entries == len(entries) <= engine.settings.local_entries
-    assert local.segments.bytes == sum(entry.size for entry in entries) <= engine.settings.local_bytes
-    assert all(entry.source.table[entry.key] is entry for entry in entries)
-    assert set(local._by_name) == {name for entry in entries for name in entry.names} - {b"*"}

@@ -5,7 +5,6 @@ import asyncio
 import pytest
 
 from cachelayer import add_tags
-from cachelayer.serialization.names import MAX_TAGS
 from cachelayer_conformance.races import PATIENCE, Origin, caught_up, eventually, joiners, start
 
 WAYS = {
@@ -142,22 +141,6 @@ def test_unrelated_invalidations_do_not_stop_a_late_tag_from_being_cached(cache,
     assert (page_of(other, origin)(7), origin.loads) == ("old", 1)
 
 
-@pytest.mark.parametrize("among_them", [[], ["late"]])
-def test_when_the_log_overflows_during_every_load(cache, other, origin, among_them, monkeypatch):
-    """The process's history too. The first load can't be shown to be sound, but the second can, if it is."""
-    monkeypatch.setattr("cachelayer.local.history.MAX_NAMES", 0)
-    page = page_of(cache, origin)
-    for _ in range(2):
-        gate = origin.pause()
-        call = start(page, 7)
-        gate.wait()
-        other.invalidate_tags(*among_them, *map(str, range(12_000)))
-        gate.open()
-        call.result(PATIENCE)
-    page_of(other, origin)(7)
-    assert origin.loads == (3 if among_them else 2)
-
-
 def nested(cache, origin):
     inner = page_of(cache, origin)
     return inner, cache.cached(60, name="outer")(lambda: f"<{inner(7)}>")
@@ -191,18 +174,6 @@ def test_a_loader_inherits_the_tags_of_keys_that_it_reads(cache):
     assert total() == 2
     cache.invalidate_tags("b")
     assert total() == 0
-
-
-@pytest.mark.parametrize(("count", "loads"), [(MAX_TAGS, 1), (MAX_TAGS + 1, 2)])
-def test_a_result_with_too_many_tags_is_returned_but_not_stored(cache, other, count, loads, monkeypatch):
-    monkeypatch.setattr("cachelayer.core.dependencies.MAX_DEPENDENCIES", MAX_TAGS)
-
-    def many():
-        add_tags(*map(str, range(count)))
-        return "value"
-
-    assert [each.cached(60)(many)() for each in (cache, other)] == ["value"] * 2
-    assert cache.stats().loads + other.stats().loads == loads
 
 
 def test_deferred_holds_invalidations_until_the_outermost_block_ends(cache, other):

@@ -35,12 +35,14 @@ def test_a_set_can_be_waited_for(connect, url):
 
 def test_a_local_copy_expires_with_the_shared_entry(connect, url, clock):
     """A server has its own clock, so there the entry's age is whatever really passed."""
-    writer, reader = connect(url, clock=clock), connect(url, clock=clock, max_staleness=3600)
+    writer, reader = connect(url, clock=clock, jitter=0), connect(url, clock=clock, max_staleness=3600)
     define = [each.cached(60, name="page")(lambda: "value") for each in (writer, reader)]
     define[0]()
-    stored = time.monotonic()
-    eventually(lambda: time.monotonic() > stored + 0.05)
+    # Once this marker has expired on the server, the page is at least as old.
+    observer = connect(url, clock=clock, jitter=0, local_entries=0)
+    observer.set("marker", 1, "50ms")
     clock.now += 0.05
+    eventually(lambda: observer.get("marker") is None)
     define[1]()
     assert 50 < define[1].explain().local_ttl < 59.96
     clock.now += 59.96

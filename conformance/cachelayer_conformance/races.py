@@ -5,6 +5,8 @@ import threading
 import time
 from concurrent.futures import Future
 
+from cachelayer.testing import Probe
+
 PATIENCE = 20
 """Only a failing test waits this long."""
 
@@ -85,27 +87,22 @@ class Gate:
 
 
 def joiners(cache):
-    """How many callers wait for this cache's flights."""
-    return sum(len(flight.wakers) for flight in list(cache._engine.flights._flights.values()))
+    return Probe(cache).waiting_for_flight
 
 
 def waits_for_lease(cache):
-    flights = list(cache._engine.flights._flights.values())
-    return any(retry and retry.wakers for retry in (flight.retry for flight in flights))
+    return Probe(cache).waiting_for_lease > 0
 
 
 def queued(cache):
-    """How many of this cache's loads wait for a place."""
-    return len(cache._engine.bulkhead._queue)
+    return Probe(cache).waiting_for_permit
 
 
 def refreshes_end(cache):
-    eventually(lambda: not cache._engine.background._running)
+    eventually(lambda: not Probe(cache).refreshes)
 
 
 def caught_up(cache, other):
     """Wait until `cache` has heard of every invalidation, as `other`'s server counts them."""
-    from cachelayer.backend import run
-
-    position = run(other._engine.shared.blocking_store.position())
-    eventually(lambda: cache._engine.local.position == position)
+    position = Probe(other).log_position()
+    eventually(lambda: Probe(cache).has_caught_up(position))

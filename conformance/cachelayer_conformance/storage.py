@@ -18,8 +18,8 @@ def test_many_keys_at_once(connect, url):
     assert list(cache.get_many(values)) == list(values)[100:200]
 
 
-def test_the_longest_names(connect, url):
-    cache = connect(url, local_entries=0, namespace=connect(url)._engine.settings.namespace.ljust(64, "n"))
+def test_the_longest_names(connect, url, namespace):
+    cache = connect(url, local_entries=0, namespace=namespace.ljust(64, "n"))
     page = cache.cached(60, name="f" * 120, tags=["t" * 120])(lambda: 1)
     page(), page()
     assert (cache.stats().shared_hits, cache.stats().errors) == (1, 0)

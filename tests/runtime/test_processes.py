@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import threading
-import time
 import warnings
 
 import pytest
@@ -53,11 +52,12 @@ def stampede(site, workers):
 
 
 @SHORT_AND_DEFAULT_LEASE
-def test_four_processes_load_once_even_if_it_takes_longer_than_a_lease(site, workers, lease):
+def test_four_processes_load_once_even_if_it_takes_longer_than_a_lease(server, site, workers, lease):
     four = workers(4, lease)
     stampede(site, four)
-    began = time.monotonic()
-    eventually(lambda: time.monotonic() > began + (lease or LEASE_SECONDS) + 0.5)
+    # Once the server has expired this key, it would have expired a lease that nobody renewed.
+    server.client.set("outlives a lease", 1, px=round(1000 * (lease or LEASE_SECONDS)) + 500)
+    eventually(lambda: not server.client.exists("outlives a lease"))
     site.open_gate()
     assert [worker.ask("end") for worker in four] == [["old"] * 50] * 4
     assert len(site.loaders()) == 1

@@ -219,13 +219,12 @@ def test_evicted_bookkeeping_revives_nothing(connect, server, origin, evicted):
     assert cache.get_many(["stored", "loading", "newest"]) == {"newest": 1}
 
 
-def test_flushed_scripts_and_closed_idle_connections_cost_nothing(connect, server):
+def test_flushed_scripts_and_closed_idle_connections_cost_nothing(connect, server, monkeypatch):
     cache = connect(server.url)
     cache.set("key", 1, 60)
     server.client.script_flush()
     server.client.client_kill_filter(_type="normal")
-    killed = time.monotonic()
-    eventually(lambda: time.monotonic() > killed + 0.05)
+    monkeypatch.setattr("cachelayer.backend.idle.CHECK_AFTER", 0)  # As if the connections had been idle.
     assert cache.set("key", 2, 60)
 
 

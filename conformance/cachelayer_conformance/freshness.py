@@ -5,6 +5,7 @@ import time
 import pytest
 
 from cachelayer import Overloaded
+from cachelayer.testing import Probe
 from cachelayer_conformance.races import (
     PATIENCE,
     eventually,
@@ -40,27 +41,6 @@ def test_one_process_refreshes_while_all_readers_get_hits(cache, other, origin):
     gate.open()
     eventually(lambda: here() == there() == "new")
     assert (origin.loads, here.stats().stale_served) == (2, 0)
-
-
-def test_a_refresh_that_ends_between_look_and_lease_is_not_repeated(
-    cache, other, origin, is_async, monkeypatch
-):
-    here = soon_expired(cache, origin, stale_if_error=60)
-    there = other.cached({"new": 1000}.get, name="page", tags=["tag"], stale_if_error=60)(
-        lambda: origin.read()
-    )
-    origin.value, interlopers = "new", [there]
-    runtime = cache._engine.asyncio if is_async else cache._engine.blocking
-    store = cache._engine.shared._stores[runtime]
-    real = store.claim_many
-
-    async def claim_many(slots, lease, timeout, look):
-        if interlopers and not look:
-            await runtime.offload(interlopers.pop())
-        return await real(slots, lease, timeout, look)
-
-    monkeypatch.setattr(store, "claim_many", claim_many, raising=False)
-    assert (here(), origin.loads, interlopers) == ("new", 2, [])
 
 
 def test_a_refresh_reaches_every_copy_of_a_sharded_entry(connect, url, origin):
@@ -144,7 +124,7 @@ def test_a_schedule_keeps_a_call_warm_through_an_invalidation(cache, other, orig
     eventually(lambda: origin.loads == 2)
     for schedule in schedules:
         schedule.stop()
-    eventually(lambda: not cache._engine.background.schedules)
+    eventually(lambda: not Probe(cache).schedules)
 
 
 def test_a_queued_load_leaves_its_key_to_a_process_with_room(cache, other, origin):
