@@ -13,8 +13,8 @@ from cachelayer.backend.traffic import (
     Locks,
     Quota,
     Rooms,
+    RoomStatus,
     RoomTerms,
-    Standing,
     Taken,
     Traffic,
     Verdict,
@@ -64,14 +64,14 @@ class _RedisTraffic(Limits, Rooms, Locks):
         )
         return int(binds), int(wait), int(left), int(reset), int(delay)
 
-    async def visit(self, room: RoomTerms, visitor: str, hold: int, now: int | None = None) -> Standing:
+    async def visit(self, room: RoomTerms, visitor: str, hold: int, now: int | None = None) -> RoomStatus:
         prefix, execute = self._route(room.name)
         keys = [b"%b%b:%b" % (prefix, room.name.encode(), part) for part in _ROOM_KEYS]
         numbers = struct.pack("<9d", hold, now or 0, *room[1:], ROOM_WORK_PER_CALL, ROOM_FLOW_MEMORY)
         position, active, queued, departures = await self._run(
             execute, scripts.ROOM, 5, *keys, visitor, numbers
         )
-        return Standing(position, active, queued, float(departures))
+        return RoomStatus(position, active, queued, float(departures))
 
     async def acquire(self, name: bytes, owner: bytes, ttl: int) -> int | Taken:
         prefix, execute = self._route(name.decode())

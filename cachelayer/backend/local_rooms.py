@@ -12,8 +12,8 @@ from cachelayer.backend.traffic import (
     ROOM_WORK_PER_CALL,
     SECOND,
     Rooms,
+    RoomStatus,
     RoomTerms,
-    Standing,
 )
 
 
@@ -28,7 +28,7 @@ class _Room:
         self.admissions: deque[int] = deque()
         self.numbers, self.departures, self.counted_at = 0, 0.0, 0
 
-    def visit(self, terms: RoomTerms, visitor: str, hold: int, now: int) -> Standing:
+    def visit(self, terms: RoomTerms, visitor: str, hold: int, now: int) -> RoomStatus:
         left = self._expire(now)
         if not hold:
             left += self.active.pop(visitor, None) is not None
@@ -54,7 +54,7 @@ class _Room:
             position = 0
         elif visitor in self.waiting:
             position = self._index(visitor) + 1
-        return Standing(position, len(self.active), len(self.queue), self.departures)
+        return RoomStatus(position, len(self.active), len(self.queue), self.departures)
 
     def _index(self, visitor: str) -> int:
         return bisect_left(self.queue, (self.waiting[visitor][0], visitor))
@@ -103,7 +103,7 @@ class LocalRooms(Rooms):
         self._clock, self._lock = clock, threading.Lock()
         self._rooms: defaultdict[str, _Room] = defaultdict(_Room)
 
-    async def visit(self, room: RoomTerms, visitor: str, hold: int, now: int | None = None) -> Standing:
+    async def visit(self, room: RoomTerms, visitor: str, hold: int, now: int | None = None) -> RoomStatus:
         with self._lock:
             moment = int(self._clock() * SECOND) if now is None else now
             return self._rooms[room.name].visit(room, visitor, hold, moment)

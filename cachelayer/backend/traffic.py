@@ -63,7 +63,7 @@ class RoomTerms(NamedTuple):
     max_queued: int
 
 
-class Standing(NamedTuple):
+class RoomStatus(NamedTuple):
     position: int
     """0 if admitted. -1 if neither admitted nor queued."""
     active: int
@@ -74,7 +74,7 @@ class Standing(NamedTuple):
 
 class Rooms(ABC):
     @abstractmethod
-    async def visit(self, room: RoomTerms, visitor: str, hold: int, now: int | None = None) -> Standing:
+    async def visit(self, room: RoomTerms, visitor: str, hold: int, now: int | None = None) -> RoomStatus:
         """Reclaim places, and call in those whose turn it is, who then have `patience` to come.
 
         A visitor joins the queue, or keeps their place, and once admitted for `hold` from now. With a `hold`

@@ -45,9 +45,9 @@ class Metrics(NamedTuple):
 
 
 class Part(Protocol):
-    """Something built on a cache that has figures of its own."""
+    """Something built on a cache that has metrics of its own."""
 
-    def figures(self) -> Metrics: ...
+    def metrics(self) -> Metrics: ...
 
 
 class Reported(Protocol):
@@ -137,7 +137,7 @@ class Reporter:
         def ask() -> None:
             for part in parts:
                 with suppress(CacheError):
-                    found.append(part.figures())
+                    found.append(part.metrics())
 
         if parts and not (self._asking_parts and self._asking_parts.is_alive()):
             self._asking_parts = thread = threads.start(ask, "cachelayer-job")

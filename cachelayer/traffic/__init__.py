@@ -1,4 +1,4 @@
-"""Guards for what a cache can't absorb."""
+"""Rate limits, waiting rooms, locks and circuit breakers, for the traffic that a cache can't absorb."""
 
 from cachelayer.shared.breaker import CircuitBreaker
 from cachelayer.traffic.limiter import Decision, RateLimiter, Rules

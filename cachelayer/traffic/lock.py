@@ -17,21 +17,35 @@ from cachelayer.logs import log
 from cachelayer.runtime import process
 from cachelayer.runtime.renewer import Renewal
 from cachelayer.runtime.runtimes import Runtime
-from cachelayer.traffic.home import FORMAT, read_name
 from cachelayer.traffic.lock_servers import LockServer, server_for
+from cachelayer.traffic.names import FORMAT, read_name
 from cachelayer.units import Duration, to_seconds
 
 _SHORTEST_TTL = 0.1
 _RENEWALS_PER_TTL = 3
 _LONGEST_RETRYING = 10.0
-_OWN: Duration = "the lock's own"
+_DEFAULT_TIMEOUT: Duration = "the lock's own"
 
 
 class Lock:
-    """On a cache's server, or on an etcd URL. It isn't reentrant, and any number of threads may share it.
+    """A lock with one holder among all processes. Use it in `with` or `async with`.
 
-    It is renewed while it is held, so `ttl` is how long a dead holder blocks the others. `timeout` is how
-    long to wait for it: 0 tries once, and None waits for ever.
+    It is renewed while it is held. It isn't reentrant. Threads and tasks may share one `Lock`.
+
+    Example:
+        ```python
+        with Lock(cache, "nightly report") as held:
+            save_report(fencing_token=held.token)
+        ```
+
+    Args:
+        where: A cache, whose server keeps the lock, or an `etcd://` URL.
+        name: Locks with the same name exclude each other.
+        ttl: How long a holder that has died blocks the others. At least 100 ms.
+        timeout: How long to wait for the lock. 0 tries once, and None waits for ever.
+
+    Raises:
+        ConfigError: An argument is wrong, or that server can't keep a lock safely.
     """
 
     def __init__(
@@ -45,13 +59,28 @@ class Lock:
         self._ttl = max(self._ttl, self._server.shortest_ttl)
         self._entered: dict[Held, Hashable] = {}
         self.aio = AsyncLock(self)
+        """`acquire`, for async code."""
 
-    def acquire(self, timeout: Duration | None = _OWN) -> "Held":
-        """Raises `LockTimeout`, or `BackendUnavailable`."""
+    def acquire(self, timeout: Duration | None = _DEFAULT_TIMEOUT) -> "Held":
+        """Wait for the lock and take it. The caller must release it.
+
+        Args:
+            timeout: How long to wait. 0 tries once, and None waits for ever. By default, the lock's timeout.
+
+        Returns:
+            The held lock, with its fencing token.
+
+        Raises:
+            LockTimeout: Another holder still had the lock when the time was up.
+            BackendUnavailable: The server can't be reached.
+        """
         return run(self._acquire(self._server.blocking, timeout))
 
     async def _acquire(self, runtime: Runtime, timeout: Duration | None) -> "Held":
-        server, seconds = self._server, self._timeout if timeout is _OWN else _read_timeout(timeout)
+        server, seconds = (
+            self._server,
+            self._timeout if timeout is _DEFAULT_TIMEOUT else _read_timeout(timeout),
+        )
         give_up = time.monotonic() + seconds
         while True:
             held = Held(self)
@@ -91,7 +120,11 @@ class Lock:
             await held._release(self._server.asyncio, bool(error))
 
     def _leave(self) -> "Held | None":
-        """Several are inside only after a loss. A block may end in another thread than it began in."""
+        """Find the `Held` of the block that is ending.
+
+        After a lock was lost, several blocks can be open. A block may also end in another thread than it
+        began in. So prefer the caller's own, and otherwise take the oldest.
+        """
         caller = _caller()
         entered = {each: by for each, by in self._entered.copy().items() if each._process.is_this_process()}
         held = next((each for each in entered if entered[each] == caller), next(iter(entered), None))
@@ -101,20 +134,32 @@ class Lock:
 
 
 class AsyncLock:
-    """`Lock`'s method, awaited."""
+    """A `Lock` for async code. Get it from `lock.aio`."""
 
     def __init__(self, lock: Lock) -> None:
         self._lock = lock
 
-    async def acquire(self, timeout: Duration | None = _OWN) -> "Held":
+    async def acquire(self, timeout: Duration | None = _DEFAULT_TIMEOUT) -> "Held":
+        """Wait for the lock and take it. The caller must release it.
+
+        Args:
+            timeout: How long to wait. 0 tries once, and None waits for ever. By default, the lock's timeout.
+
+        Returns:
+            The held lock, with its fencing token.
+
+        Raises:
+            LockTimeout: Another holder still had the lock when the time was up.
+            BackendUnavailable: The server can't be reached.
+        """
         return await self._lock._acquire(self._lock._server.asyncio, timeout)
 
 
 class Held:
-    """A thread renews it, so a busy event loop doesn't get in the way."""
+    """A lock that has been acquired. A thread renews it, so a busy event loop doesn't get in the way."""
 
     token = 0
-    """Above that of every earlier holder."""
+    """The fencing token, above that of every earlier holder. Have your database refuse older ones."""
 
     def __init__(self, lock: Lock) -> None:
         self._server: LockServer = lock._server
@@ -126,23 +171,35 @@ class Held:
 
     @property
     def aio(self) -> "AsyncHeld":
+        """`release`, for async code."""
         return AsyncHeld(self)
 
     @property
     def lost(self) -> bool:
-        """Whether another may hold it by now. This asks no server, and False is no proof: use the token."""
+        """Whether another holder may have the lock by now.
+
+        This asks no server, so False is no proof. Protect your writes with `token`.
+        """
         is_over = (
             self._renewal.is_stopped or self._renewal.got_no_thread or not self._process.is_this_process()
         )
         return self._is_lost or is_over or self._server.clock() >= self._until
 
     def check(self) -> None:
-        """Raise `LockLost` if it is `lost`."""
+        """Stop long work early if the lock is gone.
+
+        Raises:
+            LockLost: The lock is `lost`.
+        """
         if self.lost:
             raise LockLost(f"the lock {self._name!r} is no longer held")
 
     def release(self) -> None:
-        """Raises `LockLost` if it wasn't held all the while."""
+        """Release the lock. A second call does nothing.
+
+        Raises:
+            LockLost: The lock was lost before this call, so another holder may have had it too.
+        """
         run(self._release(self._server.blocking, False))
 
     @cached_property
@@ -206,23 +263,24 @@ class Held:
 
 
 class AsyncHeld:
-    """`Held`'s method, awaited."""
+    """A `Held` for async code. Get it from `held.aio`."""
 
     def __init__(self, held: Held) -> None:
         self._held = held
 
     async def release(self) -> None:
+        """Release the lock. A second call does nothing.
+
+        Raises:
+            LockLost: The lock was lost before this call, so another holder may have had it too.
+        """
         await self._held._release(self._held._server.asyncio, False)
 
 
 def _read_timeout(timeout: Duration | None) -> float:
-    return (
-        inf
-        if timeout is None
-        else 0
-        if timeout in (0, "0", "0s", timedelta())
-        else to_seconds(timeout, "timeout")
-    )
+    if timeout is None:
+        return inf
+    return 0 if timeout in (0, "0", "0s", timedelta()) else to_seconds(timeout, "timeout")
 
 
 def _caller() -> Hashable:

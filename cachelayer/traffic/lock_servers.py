@@ -14,7 +14,7 @@ from cachelayer.config import reject_unknown
 from cachelayer.errors import ConfigError
 from cachelayer.runtime import process, threads
 from cachelayer.runtime.runtimes import AsyncioRuntime, BlockingRuntime, Runtime, Signal
-from cachelayer.traffic.home import home_of
+from cachelayer.traffic.state import engine_and_state
 from cachelayer.urls import parse_url
 
 _POLL_WITH_MESSAGES, _POLL_WITHOUT = 1.0, 0.05
@@ -48,9 +48,9 @@ class LockServer(ABC):
     async def wait(self, runtime: Runtime, name: bytes, released: Signal, seconds: float) -> None: ...
 
 
-class _BesideTheCache(LockServer):
+class _CacheLockServer(LockServer):
     def __init__(self, cache: object) -> None:
-        self._engine, home = engine, _ = home_of(cache)
+        self._engine, state = engine, _ = engine_and_state(cache)
         if not engine.settings.url_chosen:
             raise ConfigError(
                 "a lock on the default memory:// wouldn't hold other processes back: "
@@ -60,7 +60,7 @@ class _BesideTheCache(LockServer):
             scheme = engine.settings.address.scheme
             raise ConfigError(f"{scheme}:// may evict a lock: use etcd, or Redis, which may be the bus=")
         # Names are often made from ids, so they are counted together.
-        self.clock, self.counts = engine.clock, home.tally(engine, "lock", "(all)", *_EVENTS).counts
+        self.clock, self.counts = engine.clock, state.counters(engine, "lock", "(all)", *_EVENTS).counts
 
     @property
     def blocking(self) -> Runtime:
@@ -96,7 +96,7 @@ class _BesideTheCache(LockServer):
         await runtime.wait(released, max(0, min(seconds, poll)))
 
 
-class _OnItsOwn(LockServer):
+class _DedicatedLockServer(LockServer):
     def __init__(self, open_locks: Callable[[], Locks]) -> None:
         self._open_locks = open_locks
         self._connections: dict[Runtime, Locks] = {}
@@ -150,11 +150,11 @@ class _OnItsOwn(LockServer):
 
 
 def server_for(where: object) -> LockServer:
-    return _at(where) if isinstance(where, str) else _BesideTheCache(where)
+    return _dedicated_server(where) if isinstance(where, str) else _CacheLockServer(where)
 
 
 @lru_cache(64)
-def _at(url: str) -> LockServer:
+def _dedicated_server(url: str) -> LockServer:
     address, installed = parse_url(url), entry_points(group="cachelayer.locks")
     if address.scheme not in installed.names:
         raise ConfigError(f"a lock takes an etcd:// URL or a Cache: for {address.scheme}://, give Cache(url)")
@@ -163,4 +163,4 @@ def _at(url: str) -> LockServer:
     except ImportError:
         raise ConfigError(f"{address.scheme}:// needs the extra {address.scheme!r}") from None
     reject_unknown(address.options, kind.url_options, "URL option")
-    return _OnItsOwn(partial(kind, address))
+    return _DedicatedLockServer(partial(kind, address))

@@ -5,21 +5,25 @@ from dataclasses import dataclass
 from functools import partial
 
 from cachelayer.backend import Store, run
-from cachelayer.backend.traffic import ROOM_FLOW_MEMORY, SECOND, RoomTerms, Standing
+from cachelayer.backend.traffic import ROOM_FLOW_MEMORY, SECOND, RoomStatus, RoomTerms
 from cachelayer.cache import Cache
 from cachelayer.core.engine import Engine
 from cachelayer.errors import BackendUnavailable, ConfigError
 from cachelayer.runtime.runtimes import Runtime
-from cachelayer.traffic.home import FORMAT, OnOutage, home_of, read_name, read_on_outage, spelled
+from cachelayer.traffic.names import FORMAT, key_part, read_name
 from cachelayer.traffic.rules import read_rate
+from cachelayer.traffic.state import OnOutage, engine_and_state, read_on_outage
 from cachelayer.units import Duration, to_count, to_positive, to_seconds
 
-_NOBODY = "#"
+_NO_VISITOR = "#"
 
 
 @dataclass(frozen=True)
 class Place:
+    """Where a visitor stands, as `WaitingRoom.enter` returns it."""
+
     admitted: bool
+    """Whether the visitor is inside."""
     position: int | None
     """1 for the next in turn, 0 once admitted, and None if the queue has no room."""
     eta: float | None
@@ -27,10 +31,21 @@ class Place:
 
 
 class WaitingRoom:
-    """At most `capacity` visitors are inside, and with `rate`, such as "50/s", at most so many come in.
+    """Lets in only so many visitors at a time, and queues the rest in the order of their arrival.
 
-    One who is inside keeps the place for `session` after their last `enter`. One who waits must `enter`
-    again within `patience`.
+    Args:
+        cache: The cache whose server keeps the queue.
+        name: Rooms with the same name share their queue.
+        capacity: The most visitors inside, across all processes.
+        rate: The most visitors who are let in during a period, such as `"50/s"`.
+        session: How long a visitor stays inside after their last `enter`.
+        patience: How long a visitor keeps a place in the queue without calling `enter`.
+        max_queued: The most visitors in the queue. Further ones get no place.
+        on_outage: What happens while the server is away. With `"local"`, each process has a room of its
+            own. `"open"` admits everyone, and `"closed"` admits nobody.
+
+    Raises:
+        ConfigError: An argument is wrong, or the cache's server can't keep a queue.
     """
 
     def __init__(
@@ -45,7 +60,7 @@ class WaitingRoom:
         max_queued: int = 1_000_000,
         on_outage: OnOutage = "local",
     ) -> None:
-        self._engine, self._home = engine, home = home_of(cache)
+        self._engine, self._state = engine, state = engine_and_state(cache)
         self.name, self._on_outage = name, read_on_outage(on_outage)
         self.session, self.patience = to_seconds(session, "session"), to_seconds(patience, "patience")
         self._terms = RoomTerms(
@@ -60,62 +75,77 @@ class WaitingRoom:
             raise ConfigError(
                 f"{scheme}:// can't keep a queue: use Redis, which on Memcached may be the bus="
             )
-        tally = home.tally(
+        counters = state.counters(
             engine, "waiting-room", name, "admitted", "waiting", "turned_away", "without_server"
         )
-        tally.levels, self._counts = partial(_levels, weakref.ref(engine), self._terms), tally.counts
+        counters.levels, self._counts = partial(_levels, weakref.ref(engine), self._terms), counters.counts
         self.aio = AsyncWaitingRoom(self)
+        """The same methods, for async code."""
 
     def enter(self, visitor: object) -> Place:
-        """Join the queue, ask again, or stay inside for another session."""
+        """Join the queue, ask for one's position again, or stay inside for another session.
+
+        Args:
+            visitor: A string, an integer or a UUID. A visitor who enters twice keeps one place.
+
+        Returns:
+            Whether the visitor is admitted, or else their position in the queue.
+        """
         return run(self._enter(self._engine.blocking, visitor, self.session))
 
     def leave(self, visitor: object) -> None:
-        """Give up a place, inside or in the queue."""
+        """Give up a visitor's place, inside or in the queue, so that others move up."""
         run(self._visit(self._engine.blocking, visitor, 0))
 
     async def _enter(self, runtime: Runtime, visitor: object, hold: float) -> Place:
-        standing = await self._visit(runtime, visitor, hold)
-        position = standing.position
+        status = await self._visit(runtime, visitor, hold)
+        position = status.position
         self._counts["admitted" if position == 0 else "waiting" if position > 0 else "turned_away"] += 1
-        return (
-            Place(False, None, None) if position < 0 else Place(not position, position, self._eta(standing))
-        )
+        return Place(False, None, None) if position < 0 else Place(not position, position, self._eta(status))
 
-    async def _visit(self, runtime: Runtime, visitor: object, hold: float) -> Standing:
-        asked = self._terms, spelled(visitor), hold and max(1, round(hold * SECOND))
+    async def _visit(self, runtime: Runtime, visitor: object, hold: float) -> RoomStatus:
+        asked = self._terms, key_part(visitor), hold and max(1, round(hold * SECOND))
         try:
             async with self._engine.shared.session(runtime, replays=False) as store:
                 return await _visit_on(store, *asked)  # type: ignore[arg-type]
         except BackendUnavailable:
             self._counts["without_server"] += 1
             if self._on_outage == "local":
-                return await self._home.rooms.visit(*asked)  # type: ignore[arg-type]
-            return Standing(0 if self._on_outage == "open" else -1, 0, 0, 0)
+                return await self._state.rooms.visit(*asked)  # type: ignore[arg-type]
+            return RoomStatus(0 if self._on_outage == "open" else -1, 0, 0, 0)
 
-    def _eta(self, standing: Standing) -> float:
-        """By how fast visitors have been leaving, or else would if each stayed one session."""
+    def _eta(self, status: RoomStatus) -> float:
+        """Estimate from how fast visitors have been leaving. At the slowest, each stays for one session."""
         terms = self._terms
-        leaving = max(standing.departures * SECOND / ROOM_FLOW_MEMORY, terms.capacity / self.session)
-        for_a_place = max(0, standing.position - max(0, terms.capacity - standing.active)) / leaving
-        for_the_rate = terms.admissions and standing.position * terms.period / SECOND / terms.admissions
+        leaving = max(status.departures * SECOND / ROOM_FLOW_MEMORY, terms.capacity / self.session)
+        for_a_place = max(0, status.position - max(0, terms.capacity - status.active)) / leaving
+        for_the_rate = terms.admissions and status.position * terms.period / SECOND / terms.admissions
         return max(for_a_place, for_the_rate)
 
 
 class AsyncWaitingRoom:
-    """`WaitingRoom`'s methods, awaited."""
+    """A `WaitingRoom` for async code. Get it from `room.aio`."""
 
     def __init__(self, room: WaitingRoom) -> None:
         self._room = room
 
     async def enter(self, visitor: object) -> Place:
+        """Join the queue, ask for one's position again, or stay inside for another session.
+
+        Args:
+            visitor: A string, an integer or a UUID. A visitor who enters twice keeps one place.
+
+        Returns:
+            Whether the visitor is admitted, or else their position in the queue.
+        """
         return await self._room._enter(self._room._engine.asyncio, visitor, self._room.session)
 
     async def leave(self, visitor: object) -> None:
+        """Give up a visitor's place, inside or in the queue, so that others move up."""
         await self._room._visit(self._room._engine.asyncio, visitor, 0)
 
 
-async def _visit_on(store: Store, terms: RoomTerms, visitor: str, hold: int) -> Standing:
+async def _visit_on(store: Store, terms: RoomTerms, visitor: str, hold: int) -> RoomStatus:
     assert store.traffic.rooms
     return await store.traffic.rooms.visit(terms, visitor, hold)
 
@@ -123,5 +153,5 @@ async def _visit_on(store: Store, terms: RoomTerms, visitor: str, hold: int) -> 
 def _levels(engine: "weakref.ref[Engine]", terms: RoomTerms) -> dict[str, float]:
     if not (alive := engine()):
         return {}
-    standing = alive.shared.ask(lambda store: _visit_on(store, terms, _NOBODY, 0))
-    return {"inside": standing.active, "queued": standing.queued}
+    status = alive.shared.ask(lambda store: _visit_on(store, terms, _NO_VISITOR, 0))
+    return {"inside": status.active, "queued": status.queued}

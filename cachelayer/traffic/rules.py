@@ -31,62 +31,92 @@ def read_rate(rate: object) -> tuple[int, int]:
 
 
 class Rule:
+    """The base class of the rate-limiting algorithms. Use a subclass, such as `TokenBucket`.
+
+    A rule raises `ConfigError` if its rate can't be read.
+    """
+
     _algorithm: Algorithm
 
     def __init__(self, rate: str) -> None:
         self._count, self._period = read_rate(rate)
         self._capacity, self._text = self._count, f"{type(self).__name__}({rate!r})"
 
-    def _hold(self, capacity: int | None, option: str) -> None:
+    def _set_capacity(self, capacity: int | None, option: str) -> None:
         if capacity is not None:
             self._capacity = min(to_positive(capacity, option), _MAX_COUNT)
             self._text = f"{self._text[:-1]}, {option}={capacity})"
         common = gcd(self._count, self._period)  # Keeps the products within what Lua's numbers hold exactly.
         self._count, self._period = self._count // common, self._period // common
 
-    def quota(self, place: str) -> Quota:
-        """A rule that is changed starts afresh, as the old state would mean something else."""
+    def quota(self, prefix: str) -> Quota:
+        """Return the rule for a backend. Its key has all its terms, so a changed rule starts afresh."""
         terms = self._algorithm, self._count, self._period, self._capacity
-        return Quota("{}:{:d}.{:x}.{:x}.{:x}:".format(place, *terms), *terms)
+        return Quota("{}:{:d}.{:x}.{:x}.{:x}:".format(prefix, *terms), *terms)
 
     def __repr__(self) -> str:
         return self._text
 
 
 class TokenBucket(Rule):
-    """Allows `burst` at once, by default the rate's count, and refills steadily."""
+    """Allows a burst, and then refills at a steady rate. This is the usual choice.
+
+    Args:
+        rate: A count and a period, such as `"20/s"`, `"5/10m"` or `"1000 per 30 days"`.
+        burst: The most units that can be used at once. By default, the rate's count.
+    """
 
     _algorithm = Algorithm.TOKEN_BUCKET
 
     def __init__(self, rate: str, burst: int | None = None) -> None:
         super().__init__(rate)
-        self._hold(burst, "burst")
+        self._set_capacity(burst, "burst")
 
 
 class LeakyBucket(Rule):
-    """Delays hits to a steady rate. It holds `capacity`, the one now passing included, and no more."""
+    """Delays hits, so that they pass at a steady rate. It refuses a hit only when it is full.
+
+    Args:
+        rate: A count and a period, such as `"20/s"`, `"5/10m"` or `"1000 per 30 days"`.
+        capacity: The most hits that it holds, including the one now passing. By default, the rate's count.
+    """
 
     _algorithm = Algorithm.LEAKY_BUCKET
 
     def __init__(self, rate: str, capacity: int | None = None) -> None:
         super().__init__(rate)
-        self._hold(capacity, "capacity")
+        self._set_capacity(capacity, "capacity")
 
 
 class FixedWindow(Rule):
-    """Counts anew in each period since the Unix epoch, so twice the count can pass around a boundary."""
+    """Counts from zero in each period. Twice the count can pass around the start of a period.
+
+    Periods are counted from the Unix epoch.
+
+    Args:
+        rate: A count and a period, such as `"20/s"`, `"5/10m"` or `"1000 per 30 days"`.
+    """
 
     _algorithm = Algorithm.FIXED_WINDOW
 
 
 class SlidingWindow(Rule):
-    """Counts this window, and the part of the last that is still within one period."""
+    """Estimates the hits of the last period from two counts: this window's and the previous window's.
+
+    Args:
+        rate: A count and a period, such as `"20/s"`, `"5/10m"` or `"1000 per 30 days"`.
+    """
 
     _algorithm = Algorithm.SLIDING_WINDOW
 
 
 class SlidingLog(Rule):
-    """Exact for any span of one period, by remembering each hit."""
+    """Remembers each hit, so the limit is exact for any span of one period.
+
+    Args:
+        rate: A count and a period, such as `"20/s"`, `"5/10m"` or `"1000 per 30 days"`. The count can be
+            100,000 at most.
+    """
 
     _algorithm = Algorithm.SLIDING_LOG
 

@@ -16,8 +16,8 @@ from cachelayer.errors import ConfigError
 from cachelayer.runtime.runtimes import Runtime
 from cachelayer.serialization.keys import digest
 from cachelayer.traffic import Place, RateLimiter, WaitingRoom
-from cachelayer.traffic.home import home_at, home_of
 from cachelayer.traffic.limiter import retry_after_header
+from cachelayer.traffic.state import engine_and_state, state_of
 from cachelayer.units import to_positive
 from cachelayer.web.limiting import AnyRules, RequestLimits, outcome, refusal
 from cachelayer.web.rules import read_names
@@ -66,7 +66,9 @@ class Gate(ABC):
     counts_requests = False
 
     def __init__(self, where: object, exempt: Iterable[str]) -> None:
-        self.engine = where._engine if isinstance(where, RateLimiter | WaitingRoom) else home_of(where)[0]
+        self.engine = (
+            where._engine if isinstance(where, RateLimiter | WaitingRoom) else engine_and_state(where)[0]
+        )
         self._exempt = [path.rstrip("/") + "/" for path in read_names(exempt, "exempt")]
         if not all(path.startswith("/") for path in self._exempt):
             raise ConfigError("each path in exempt must start with /")
@@ -101,7 +103,7 @@ class LimitGate(Gate):
         self._places = inf if max_in_flight is None else to_positive(max_in_flight, "max_in_flight")
         if self.counts_requests:
             self._counts = (
-                home_at(self.engine).tally(self.engine, "load-shedding", "middleware", "shed").counts
+                state_of(self.engine).counters(self.engine, "load-shedding", "middleware", "shed").counts
             )
 
     async def admit(self, runtime: Runtime, arrival: Arrival) -> Reply | list[tuple[str, str]]:

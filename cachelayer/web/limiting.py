@@ -12,8 +12,9 @@ from cachelayer.errors import ConfigError
 from cachelayer.runtime.runtimes import Runtime
 from cachelayer.serialization.keys import digest
 from cachelayer.traffic import Decision, RateLimiter, Rule
-from cachelayer.traffic.home import OnOutage, spelled
 from cachelayer.traffic.limiter import Rules
+from cachelayer.traffic.names import key_part
+from cachelayer.traffic.state import OnOutage
 from cachelayer.web.clients import Proxies
 from cachelayer.web.decorating import Recipe
 from cachelayer.web.visit import HANDLERS, Reply, Visit
@@ -123,14 +124,14 @@ class RequestLimits:
             else:
                 subject = asker.route() if rule == "route" else await self._subject(rule, asker)
             is_kept_apart = by_route and not self.is_shared and subject is not None
-            subjects[rule] = f"{_short(asker.route())}:{spelled(subject)}" if is_kept_apart else subject
+            subjects[rule] = f"{_short(asker.route())}:{key_part(subject)}" if is_kept_apart else subject
         plan = await self._plan(runtime, asker, given) if self._plan else None
         return await limiter._hit(runtime, subjects, cost or 1, plan, True)
 
     async def _subject(self, rule: str, asker: Asker) -> str:
         """Whoever has no user or key counts by address."""
         if rule == "user" and (user := await asker.user_id()) is not None:
-            return f"user:{spelled(user)}"
+            return f"user:{key_part(user)}"
         if rule == "api_key" and (key := asker.header("x-api-key") or asker.header("authorization")):
             return f"key:{digest(key).decode()}"  # No secret goes to the server.
         return self._proxies.client(asker.look_up(ADDRESS), asker.header("x-forwarded-for"))

@@ -211,7 +211,7 @@ def test_a_flush_of_scripts_is_survived_and_a_lost_reply_is_not_charged_twice(op
     assert limit.hit(ANN).allowed
     server.thaw()
     direct = RateLimiter(open_cache(server.url), "api", {"user": SlidingLog("9/h")})
-    eventually(lambda: direct.hit(ANN, cost=10).remaining <= 6 or direct._home.refused.clear())
+    eventually(lambda: direct.hit(ANN, cost=10).remaining <= 6 or direct._state.refused.clear())
     assert direct.hit(ANN).remaining == 5
 
 
@@ -238,7 +238,7 @@ def test_the_table_of_refusals_is_bounded(open_cache, shared_redis, monkeypatch)
     monkeypatch.setattr(limiter, "MAX_REFUSED", 10)
     limit = RateLimiter(open_cache(shared_redis.url), "api", {"user": TokenBucket("1/h")})
     assert sum(limit.hit({"user": number % 50}).allowed for number in range(150)) == 50
-    assert len(limit._home.refused) <= 10
+    assert len(limit._state.refused) <= 10
 
 
 def test_a_cluster_spreads_single_rules_and_keeps_stacked_ones_together(

@@ -81,7 +81,7 @@ class Queue(Rows):
         with self.engine.lock:
             self.engine.parts.add(self)
 
-    def figures(self) -> Metrics:
+    def metrics(self) -> Metrics:
         status = run(self._journal(self.engine.blocking).status())
         shared = {"backlog": status.backlog, "oldest_seconds": status.age, "dead_letters": status.dead}
         return Metrics("write-behind", self.name, {}, shared)
