@@ -18,7 +18,10 @@ _URLS = 200
 _NAMES = 50
 _SPLITS_TO_SPEAK = 2
 _EXPECTED = ("status-", "no-store", "private", "no-cache", "when", "method", "body", "not-comparable")
-_IGNORE = "Only if it identifies nobody and no page depends on it, add ignore=[{!r}]"
+_VALUES_OF_AN_ID = 100
+"""How many values in a row must differ before they are taken for a request's id, and not for tenants."""
+_NEEDED = "That is right if pages depend on it"
+_IGNORE = "It never repeats. Only if it identifies nobody and no page depends on it, add ignore=[{!r}]"
 _PERSONAL = "That keeps personal pages apart"
 _PUBLIC = f"{_PERSONAL}. Only if the page is the same for everyone, say public=True"
 _looks_personal = re.compile(
@@ -65,6 +68,10 @@ class Advice:
         self._lock = threading.Lock()
         self._latest: LRUCache[int, dict[str, int]] = LRUCache(_URLS)
         self._splits: Counter[tuple[str, str]] = Counter()
+        self._values: dict[str, set[int] | None] = {}
+        """The hashes of each name's values so far. None once a value has come twice."""
+        self.has_hit = False
+        """A hit means that every value in the key has come twice."""
         self._incomparable: set[str] = set()
 
     def note_render(
@@ -88,16 +95,28 @@ class Advice:
             before, self._latest[hash(url)] = self._latest.get(hash(url), now), now
             changed = {name for name, _ in now.items() ^ before.items()}
             personal = {name for name in changed if _is_personal(name, values.get(name))}
+            ids = {name for name, value in now.items() if self._is_like_an_id(name, value)}
             for name in changed:
                 # Whatever changes along with the user may be what identifies the user.
                 if not personal and name.startswith(("header:", "cookie:", "context:", *HOLDERS)):
-                    self._count_split(name, _IGNORE.format(name))
+                    self._count_split(name, _IGNORE.format(name) if name in ids else _NEEDED)
                 elif name.startswith(("header:", "cookie:")):
                     self._count_split(name, _PUBLIC)
                 elif name.startswith("context:"):
                     self._count_split(name, _PERSONAL)
         finally:
             self._lock.release()
+
+    def _is_like_an_id(self, name: str, value: int) -> bool:
+        if self.has_hit or (name not in self._values and len(self._values) >= _NAMES):
+            return False
+        seen = self._values.setdefault(name, set())
+        if seen is None or value in seen:
+            self._values[name] = None
+            return False
+        if len(seen) < _VALUES_OF_AN_ID:
+            seen.add(value)
+        return len(seen) >= _VALUES_OF_AN_ID
 
     def _count_split(self, name: str, remark: str) -> None:
         if (name, remark) in self._splits or len(self._splits) < _NAMES:

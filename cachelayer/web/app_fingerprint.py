@@ -15,9 +15,10 @@ from cachelayer.web.connections import address_of, is_connection
 from cachelayer.web.portraits import portrait
 
 _STARTED = time.time() - 600  # With room for the imports before this one.
+_MOMENT = b"a moment of this process"
 _PICKLING = "__getstate__", "__reduce__", "__reduce_ex__"
 _FOLLOWED = {
-    "jinja2": ("loader", "searchpath", "mapping", "globals"),
+    "jinja2": ("loader", "searchpath", "mapping", "globals", "filters", "tests", "policies"),
     "starlette": ("env",),
     "sqlalchemy": ("kw",),
 }
@@ -27,21 +28,22 @@ _FOLLOWED = {
 class Fingerprint(NamedTuple):
     digest: bytes
     libraries: tuple[bytes, ...]
-    """The digests of the libraries' objects in it, such as connections and data frames."""
+    """The digests that leave something out: those of libraries' objects and of recent times."""
     unknown: list[object]
     """The connections in it that don't say where they lead."""
+    engines: list[object]
+    """The Jinja environments in it."""
 
 
-def fingerprint(value: object, *left_out: object) -> Fingerprint:
+def fingerprint(name: str, value: object, *left_out: object) -> Fingerprint:
+    """`name` says what the value is, for the log."""
     walk = _ConfigurationWalk(left_out)
     try:
         content = walk.fingerprint(value, value)
     except Exception as error:  # Too deep, or changing meanwhile. No other app may be taken for this one.
-        log.warning(
-            "an app's settings can't be read (%s), so each process keeps its own pages", type(error).__name__
-        )
-        return Fingerprint(token := secrets.token_hex().encode(), (token,), [])
-    return Fingerprint(digest(content), tuple(sorted(set(walk.libraries))), walk.unknown)
+        log.warning("%s can't be read (%s), so each process keeps its own pages", name, type(error).__name__)
+        return Fingerprint(token := secrets.token_hex().encode(), (token,), [], [])
+    return Fingerprint(digest(content), tuple(sorted(set(walk.libraries))), walk.unknown, walk.engines)
 
 
 def added_attributes(app: object, new_app: object) -> list[tuple[str, object]]:
@@ -61,13 +63,17 @@ class _ConfigurationWalk(Walk):
         self._is_inside_mutable, self._left_out = True, set(map(id, left_out))
         self.libraries: list[bytes] = []
         self.unknown: list[object] = []
+        self.engines: list[object] = []
 
     def _describe_new(self, value: Any, place: str) -> Hashable:
         cls = type(value)
         is_proxy = hasattr(cls, "_get_current_object") or hasattr(cls, "_wrapped")  # Perhaps of the request.
         if id(value) in self._left_out or is_proxy or str(cls.__module__).startswith("cachelayer."):
             return cls.__name__
-        return "a moment of this process" if _is_recent(value) else super()._describe_new(value, place)
+        if _is_recent(value):
+            self.libraries.append(_MOMENT)
+            return _MOMENT
+        return super()._describe_new(value, place)
 
     def _content(self, value: Any, place: str) -> Hashable:
         if not is_connection(type(value)) and (type(value) in (list, set) or list(current_parts(value))):
@@ -78,6 +84,8 @@ class _ConfigurationWalk(Walk):
 
     def _of_library(self, value: Any, place: str) -> Hashable:
         cls: Any = type(value)
+        if cls.__module__ == "jinja2.environment":
+            self.engines.append(value)
         if is_connection(cls) and (address := address_of(value)):
             return address
         if _is_data(cls) and (content := portrait(value)):
@@ -97,7 +105,7 @@ def _is_data(cls: Any) -> bool:
 
 def _settings_of(value: object) -> list[tuple[str, object]]:
     """The rest of a library's object changes as it is used."""
-    found = vars(value) if type(value).__dictoffset__ else {}
+    found = getattr(value, "__dict__", {}) if type(value).__dictoffset__ else {}
     followed = _FOLLOWED.get(str(type(value).__module__).partition(".")[0], ())
     return [
         (name, found[name])

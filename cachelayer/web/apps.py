@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from cachelayer.logs import log
+from cachelayer.release.fingerprint import fingerprint_of_templates
 from cachelayer.serialization.keys import digest
 from cachelayer.strategies.fingerprint import Walk
 from cachelayer.strategies.object_parts import is_from_library
@@ -32,7 +33,7 @@ class _App:
         """A setting is read once, for all views, and again only if it is replaced."""
         known = self.settings.get(name)
         if known is None or known[0] is not value:
-            new = fingerprint(value, app)
+            new = fingerprint(f"app.{name}", value, app)
             if known and new.libraries:  # Their digests leave out much, so they may equal the old ones.
                 new = new._replace(digest=digest(portrait(value) or secrets.token_hex()))
             known = self.settings[name] = value, new
@@ -67,10 +68,11 @@ _first_uses: WeakValueDictionary[Hashable, _Use] = WeakValueDictionary()
 class Apps:
     """One view's part of the key in each app."""
 
-    def __init__(self, view: Callable[..., Any], name: str, entries: Hashable) -> None:
+    def __init__(self, view: Callable[..., Any], name: str, entries: Hashable, reads_templates: bool) -> None:
         """Views with equal `entries` read each other's pages, if their apps have equal keys."""
         self._view, self._name, self._entries = view, name, entries
         self._named = set(getattr(getattr(inspect.unwrap(view), "__code__", None), "co_names", ()))
+        self._reads_templates = reads_templates
         self._without_app = _App()
 
     def key(self, visit: Visit) -> bytes:
@@ -100,7 +102,7 @@ class Apps:
                 parts[part] = old.parts[part]
             else:
                 found = known.fingerprint_of(name, value, app)
-                parts[part] = found.digest
+                parts[part] = found.digest, self._templates(found.engines)
                 unknown += [*found.unknown, *filter(_is_a_store, [value])]
         key = digest((fixed.digest, *sorted(parts.items())))
         use = _Use(app, fixed, list(settings.values()), parts, unknown, key)
@@ -115,12 +117,17 @@ class Apps:
 
     def _fixed(self, visit: Visit) -> _Fixed:
         """The variant has what the view had captured at decoration. A factory may go on to fill that in."""
-        walk, own = Walk(), fingerprint(self._view, visit.app, visit.instance)
-        app = fingerprint(tuple(visit.app_parts()), visit.app)
+        walk, own = Walk(), fingerprint(self._name, self._view, visit.app, visit.instance)
+        app = fingerprint(f"the app of {self._name}", tuple(visit.app_parts()), visit.app)
         captured = Context().run(walk.fingerprint, self._view)  # Where no proxy leads to this request.
         data = [value for _, snapshot in walk.mutable if _is_a_store(value := snapshot.get())]
         unknown = [*own.unknown, *app.unknown, *(each for each in data if each is not visit.app)]
-        return _Fixed(digest((captured, own.libraries, app.digest)), unknown, walk.mutable)
+        templates = self._templates([visit.app, *own.engines, *app.engines])
+        return _Fixed(digest((captured, own.libraries, app.digest, templates)), unknown, walk.mutable)
+
+    def _templates(self, engines: list[object]) -> str | None:
+        """A factory may set template folders after the release's fingerprint was taken."""
+        return fingerprint_of_templates(engines) if engines and self._reads_templates else None
 
     def _keep_apart(self, use: _Use) -> None:
         first = _first_uses.setdefault((self._entries, use.key), use)

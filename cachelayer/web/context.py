@@ -2,6 +2,7 @@
 
 import decimal
 import re
+import sys
 from collections.abc import Collection, Iterator
 from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple
@@ -62,6 +63,7 @@ class ContextVariables:
         origin = origin_of(variable)
         module = origin.partition(":")[0]
         is_harmless = module.partition(".")[0] in _HARMLESS_PACKAGES or module in settled
+        is_harmless = is_harmless or _is_of_connection_handler(origin)
         return None if is_harmless else _Variable(name, origin)
 
     def _values(self, variable: _Variable, value: Any) -> Iterator[ContextValue]:
@@ -86,6 +88,15 @@ class ContextVariables:
 def attributes_in(storage: Any) -> dict[str, Any]:
     """Of a `Local`. Newer releases of asgiref wrap them."""
     return storage if isinstance(storage, dict) else storage.data
+
+
+def _is_of_connection_handler(origin: str) -> bool:
+    """Django's handlers of caches, task backends and the like hold only what the settings describe."""
+    module, _, path = origin.partition(":")
+    name, _, attribute = path.partition(".")
+    owner = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    handler = getattr(sys.modules.get("django.utils.connection"), "BaseConnectionHandler", ())
+    return attribute == "_connections" and issubclass(type(owner), handler)
 
 
 def _is_djangos_own(attributes: dict[str, Any]) -> bool:

@@ -226,6 +226,9 @@ class _Visit(Visit):
     async def call(self, view: Callable[[], Any]) -> Any:
         return await _call(view, self._blocks)
 
+    async def loading(self, work: Callable[[], Any]) -> Any:
+        return await _call(work, self._blocks)
+
     async def render(self, view: Callable[[], Any]) -> Any:
         self._takes_injected = False
         if self._injected is None:

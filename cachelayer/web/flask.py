@@ -126,6 +126,15 @@ class _Visit(EnvironVisit):
         yield app.import_name, app.template_folder, app.static_url_path, list(app.blueprints)
         yield added_attributes(app, Flask(__name__)), app.extensions
         yield app.jinja_env.globals, app.jinja_env.loader, _functions(app.template_context_processors)
+        yield (
+            app.jinja_env.filters,
+            app.jinja_env.tests,
+            app.jinja_env.policies,
+            sorted(app.jinja_env.extensions),
+        )
+        yield [(r.rule, r.endpoint, r.defaults, r.subdomain, r.host) for r in app.url_map.iter_rules()]
+        yield _functions(app.url_default_functions), app.url_build_error_handlers
+        yield type(app.json), {name: value for name, value in vars(app.json).items() if name[0] != "_"}
         if (
             type(app.jinja_loader) is not FileSystemLoader
         ):  # That one has the folder where the app is unpacked.

@@ -17,9 +17,11 @@ from pickle import PickleBuffer
 from types import MappingProxyType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from cachelayer.serialization.classes import class_name
 from cachelayer.serialization.keys import PLAIN
+from cachelayer.strategies.fingerprint import is_from_library
 from cachelayer.web.large_objects import LargeObjects
-from cachelayer.web.stand_ins import RECORDS, StandIn, stand_in_for
+from cachelayer.web.stand_ins import RECORDS, ROWS, StandIn, own_attributes, stand_in_for
 
 # Costs are in plain values, such as one number.
 _COST_FOR_A_REQUEST, _COST_OF_AN_OBJECT, _BYTES_IN_A_VALUE = 5000, 5, 64
@@ -29,6 +31,7 @@ _NUMBERS = frozenset({int, float, bool, type(None)})
 _SCALARS = _NUMBERS | {str, bytes}
 _CONTAINERS = frozenset({list, tuple, dict})
 _OUTSIDE = -1
+_PICKLING = "__reduce_ex__", "__reduce__", "__getstate__"
 _large_objects = {False: LargeObjects(), True: LargeObjects()}
 """By `by_own_key`."""
 
@@ -38,11 +41,13 @@ def portrait(
     watched: Collection[object] = (),
     can_track: Callable[[object], bool] | None = None,
     by_own_key: bool = False,
+    on_row: Callable[[object], None] | None = None,
 ) -> Hashable:
     """Equal only for objects that are alike, in any process. None if there is no telling.
 
     It may refer to objects that are `watched`, or that `can_track` accepts, since what is read of those is
     noted. An object's `__cache_key__` stands for it if `by_own_key`, and otherwise only as a last resort.
+    `on_row` is called with each database row that is read.
     """
     cls = type(value)
     if cls in _NUMBERS or (cls in PLAIN and len(value) < _LONG_TEXT):
@@ -51,7 +56,7 @@ def portrait(
         return None
     for uses_keys in (True,) if by_own_key else (False, True):
         try:
-            return _of_flat_object(value, uses_keys) or _Walk(watched, can_track, uses_keys).of(value)
+            return _of_flat_object(value, uses_keys) or _Walk(watched, can_track, uses_keys, on_row).of(value)
         except Exception:  # Such as pickle's TypeError, or whatever a lazy object raises.
             continue
     return None
@@ -96,9 +101,14 @@ class _Part(NamedTuple):
 
 class _Walk:
     def __init__(
-        self, watched: Collection[object], can_track: Callable[[object], bool] | None, by_own_key: bool
+        self,
+        watched: Collection[object],
+        can_track: Callable[[object], bool] | None,
+        by_own_key: bool,
+        on_row: Callable[[object], None] | None,
     ) -> None:
         self._watched, self._can_track, self._by_own_key = watched, can_track, by_own_key
+        self._on_row = on_row
         self._large = _large_objects[by_own_key]
         self._cost = 0
         self._open: dict[int, int] = {}
@@ -186,7 +196,7 @@ class _Walk:
             self._is_in_whole = True
             return cls.__name__, blake2b(data).digest()
         if issubclass(cls, type):
-            return "class", str(value.__module__), value.__qualname__
+            return "class", class_name(value)
         self._cost += _COST_OF_AN_OBJECT
         name, has_own_key, is_proxy, stand_in = _traits(cls)
         if has_own_key and self._by_own_key:
@@ -198,7 +208,10 @@ class _Walk:
             return "proxy", content
         if stand_in:
             self._is_in_whole |= cls is MappingProxyType and len(value) > _MANY_ITEMS
-            return "stand-in", name, self.each(stand_in(value))
+            parts = stand_in(value)
+            if self._on_row and stand_in in ROWS:
+                self._on_row(value)
+            return "stand-in", name, self.each(parts)
         return "object", self._pickled(value)
 
     def _items(self, container: Collection[object], parts: Sequence[Any]) -> list[Any]:
@@ -210,33 +223,42 @@ class _Walk:
         return self.each(parts)
 
     def _pickled(self, value: Any) -> object:
-        cls = type(value)
+        cls: Any = type(value)
         reducer: Any = copyreg.dispatch_table.get(cls)
         reduced: Any = reducer(value) if reducer else value.__reduce_ex__(5)
-        if isinstance(reduced, str):  # The name of a global.
-            return self.each([cls, getattr(value, "__module__", None), reduced])
+        if isinstance(reduced, str):  # The name of a global, though a local wrapper gives one too.
+            return self.each([cls, getattr(value, "__module__", None), reduced, own_attributes(value)])
         make, arguments, *rest = reduced
         state, items, pairs = (*rest, None, None, None)[:3]
         if issubclass(cls, dict | list | tuple | set):
             self._is_in_whole |= len(value) > _MANY_ITEMS
         elif not _shows_its_attributes(cls):  # Its state is made anew each time, as a data frame's is.
             self._is_in_whole = True
+        if _has_own_pickling(cls):  # It may leave out an attribute that a page shows.
+            state = state, own_attributes(value)
         maker = None if make is vars(copyreg)["__newobj__"] else make
         return self.each([maker, len(arguments), *arguments, state, *(items or ()), *(pairs or ())])
 
 
 @lru_cache(1000)
 def _traits(cls: Any) -> tuple[str, bool, bool, StandIn | None]:
-    name = f"{cls.__module__}:{cls.__qualname__}"
+    name = class_name(cls)
     return name, hasattr(cls, "__cache_key__"), hasattr(cls, "_get_current_object"), stand_in_for(cls)
 
 
+@lru_cache(1000)
+def _has_own_pickling(cls: Any) -> bool:
+    """Whether it is one of the app's classes, and chooses what pickle saves."""
+    return not is_from_library(cls) and any(
+        getattr(cls, hook) is not getattr(object, hook) for hook in _PICKLING
+    )
+
+
 def _shows_its_attributes(cls: Any) -> bool:
-    hooks = "__reduce_ex__", "__reduce__", "__getstate__"
     return (
-        all(getattr(cls, hook) is getattr(object, hook) for hook in hooks)
+        all(getattr(cls, hook) is getattr(object, hook) for hook in _PICKLING)
         or issubclass(cls, SimpleNamespace)
         or hasattr(cls, "__dataclass_fields__")
         or hasattr(cls, "__attrs_attrs__")
-        or cls.__name__ in ("method", "partial")
+        or cls.__name__ == "partial"
     )

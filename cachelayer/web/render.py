@@ -114,7 +114,8 @@ class Render:
         )
 
     async def _facts(self, watch: Watch) -> tuple[tuple[str, ...], bytes]:
-        visit, facts = self._visit, tuple(sorted(watch.read))
+        visit = self._visit
+        facts = tuple(sorted({*watch.read, *(visit.lazy.dependencies() if visit.lazy else ())}))
         with untracked():
             digest = await visit.digest_of(facts)
             self.incomparable |= {fact: visit.value_of(fact) for fact in facts if not visit.portrait_of(fact)}

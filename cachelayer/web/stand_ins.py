@@ -1,58 +1,90 @@
 """What counts of the objects whose pickled state would say too much, too little or nothing."""
 
-import marshal
 import pickle
+import sys
 from abc import ABC
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import date
 from decimal import Decimal
 from enum import Enum
+from functools import lru_cache
 from gettext import NullTranslations
-from types import FunctionType, MappingProxyType, ModuleType, SimpleNamespace
+from secrets import token_hex
+from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Generic
 from uuid import UUID
+from weakref import WeakKeyDictionary
 
 from cachelayer.serialization.django_keys import unwrapped
+from cachelayer.serialization.keys import digest
+from cachelayer.strategies.fingerprint import Walk
+from cachelayer.web import rows
 from cachelayer.web.connections import is_connection
+from cachelayer.web.context_origins import origin_of
 
 StandIn = Callable[[Any], list[Any]]
 
 _HEAP_TYPE, _IMMUTABLE = 1 << 9, 1 << 8
-_TOOLS = {"_thread", "asyncio.locks", "django.forms.renderers"}
-"""Modules whose objects hold nothing that a page could show."""
+_LOCKS = {"_thread.lock", "_thread.RLock", "asyncio.locks.Lock", "asyncio.locks.Semaphore"}
+_LEFT_OUT = {
+    "django.forms.renderers.BaseRenderer": ("engine",),
+    "django.template.engine.Engine": (
+        "template_builtins",
+        "template_context_processors",
+        "template_libraries",
+        "template_loaders",
+    ),
+    "rest_framework_simplejwt.tokens.Token": ("current_time", "_token_backend"),
+}
+"""By class, the attributes that only cache the others, and the time at which a token was checked."""
+_catalogs: WeakKeyDictionary[object, tuple[int, bytes]] = WeakKeyDictionary()
+_cache_tokens: WeakKeyDictionary[object, str] = WeakKeyDictionary()
 
 
 def stand_in_for(cls: Any) -> StandIn | None:
-    """A function that gives the parts that count, or None if the pickled state will do."""
-    module = cls.__module__
+    """A function that gives the parts that count, or None if the pickled state will do.
+
+    A stand-in may leave out only what no page can show.
+    """
     if is_connection(cls):
         return _refuse
-    if issubclass(cls, ModuleType | ContextVar):  # A variable's value counts by itself.
-        return lambda value: [value.name if cls is ContextVar else value.__name__]
+    if cls is ContextVar:  # Its value is in the key already.
+        return lambda variable: [origin_of(variable)]
+    if issubclass(cls, ModuleType):
+        return _module
     if cls is MappingProxyType:
         return lambda mapping: [dict(mapping)]
     if cls is FunctionType:
         return _function
-    if module in _TOOLS and cls.__name__ != "_local":
-        return lambda value: []
-    if module == "cachelayer.cache":
-        return lambda cache: [cache._engine.settings.namespace]
-    if module in ("jinja2.environment", "django.template.engine"):
-        return _templates
-    if any(base.__module__ == "rest_framework_simplejwt.tokens" for base in cls.__mro__):
-        return lambda token: [token.payload]  # It also keeps the time at which it was checked.
+    if cls is MethodType:
+        return lambda method: [method.__func__, method.__self__]
+    bases = [f"{base.__module__}.{base.__name__}" for base in cls.__mro__]
+    if not _LOCKS.isdisjoint(bases):
+        return lambda lock: []
+    if bases[0] == "asyncio.locks.Event":
+        return lambda event: [event.is_set()]
+    if cls.__module__ == "cachelayer.cache":
+        return _cache
+    if bases[0] == "sqlalchemy.orm.session.sessionmaker":  # Each makes an empty subclass of its own.
+        return lambda maker: [maker.class_.__bases__, _without(maker, "class_")]
+    if "jinja2.environment.Environment" in bases:
+        return _jinja_environment
+    if "jinja2.environment.Template" in bases:
+        return _jinja_template
+    if left_out := next(filter(None, map(_LEFT_OUT.get, bases)), None):
+        return lambda value: [_without(value, *left_out)]
     if issubclass(cls, NullTranslations):
-        return lambda value: [value.info(), getattr(value, "files", None)]
+        return _translations
     if hasattr(cls, "_setup") and hasattr(cls, "_wrapped"):  # One of Django's lazy objects.
         return lambda value: [unwrapped(value)]
-    if hasattr(cls, "_sa_class_manager"):
-        return _sqlalchemy_row
-    if hasattr(getattr(cls, "_meta", None), "concrete_fields"):
-        return lambda row: [row._state.db, *_attributes(vars(row) | row._state.fields_cache, ())]
+    if rows.is_sqlalchemy_row(cls):
+        return rows.sqlalchemy_row
+    if rows.is_django_row(cls):
+        return rows.django_row
     if hasattr(cls, "_queryset_class") and hasattr(cls, "get_queryset"):  # A manager.
-        return lambda manager: [manager.get_queryset()]
+        return lambda manager: [manager.get_queryset(), _without(manager, "creation_counter")]
     if hasattr(cls, "_fetch_all"):
         return _queryset
     # The rest only save the time that pickling takes.
@@ -94,58 +126,95 @@ def _refuse(connection: object) -> list[Any]:
     raise TypeError("a connection can't be compared")
 
 
+def _without(value: object, *names: str) -> dict[str, Any]:
+    return {name: each for name, each in vars(value).items() if name not in names}
+
+
+def own_attributes(value: object) -> dict[str, Any]:
+    """Without those that Python gives a module or a wrapper, such as `__doc__` and what `wraps` copies."""
+    found = getattr(value, "__dict__", {})
+    copied = getattr(found.get("__wrapped__"), "__dict__", {})
+    own = {name: each for name, each in found.items() if name not in copied or copied[name] is not each}
+    return {name: each for name, each in own.items() if name[:2] != "__" or name == "__wrapped__"}
+
+
+def _is_imported(namespace: dict[str, Any]) -> bool:
+    """Whether these are the globals of an imported module, which are the same for every request."""
+    return getattr(sys.modules.get(namespace.get("__name__", "")), "__dict__", None) is namespace
+
+
+def _module(module: ModuleType) -> list[Any]:
+    return [module.__name__, None if _is_imported(vars(module)) else own_attributes(module)]
+
+
 def _function(function: Any) -> list[Any]:
-    if hasattr(function, "invalidate_all") and hasattr(function, "__wrapped__"):  # A cached one.
+    code, namespace = function.__code__, function.__globals__
+    is_ours = "_cl_miss" in namespace or str(namespace.get("__name__")).startswith("cachelayer.")
+    if is_ours and hasattr(function, "__wrapped__"):
         return [function.__wrapped__]
     return [
         function.__module__,
         function.__qualname__,
-        function.__code__.co_firstlineno,
+        _digest_of_code(code),
         function.__defaults__,
         function.__kwdefaults__,
+        own_attributes(function),
+        namespace["__name__"] if _is_imported(namespace) else list(map(namespace.get, _names_in(code))),
         *(cell.cell_contents for cell in function.__closure__ or ()),
     ]
 
 
-def _templates(value: Any) -> list[Any]:
-    """An engine or a template, by where its source comes from. A tenant may have its own."""
-    found = vars(value)
-    constants = {name: each for name, each in found.get("globals", {}).items() if type(each) in (str, int)}
-    has_no_file = "root_render_func" in found and value.name is None
-    code = marshal.dumps(value.root_render_func.__code__, 2) if has_no_file else None
-    return [code, constants, *map(found.get, ("name", "environment", "loader", "dirs"))]
+@lru_cache(1000)
+def _digest_of_code(code: CodeType) -> Hashable:
+    empty_cells = tuple(CellType() for _ in code.co_freevars)
+    return Walk(reads_mutable=False).fingerprint(FunctionType(code, {}, closure=empty_cells))
 
 
-def _sqlalchemy_row(row: Any) -> list[Any]:
-    """Its columns, its public attributes, and the related rows that are loaded already."""
-    state, mapper = row._sa_instance_state, type(row).__mapper__
-    for name in list(state.expired_attributes):  # As after a commit.
-        if name not in mapper.relationships:
-            getattr(row, name)
-    found = dict(vars(row))
-    for name, relationship in mapper.relationships.items():
-        if relationship.uselist and name in found:
-            kind = dict if isinstance(found[name], dict) else set if isinstance(found[name], set) else list
-            found[name] = kind(found[name])
-    return [state.key and state.key[1:], *_attributes(found, mapper.attrs)]
+def _names_in(code: CodeType) -> list[str]:
+    nested = [each for each in code.co_consts if isinstance(each, CodeType)]
+    return [*code.co_names, *(name for each in nested for name in _names_in(each))]
 
 
-def _attributes(found: Mapping[str, Any], mapped: Collection[str]) -> list[Any]:
-    names = sorted(name for name in found if not name.startswith("_") or name in mapped)
-    return [" ".join(names), *map(found.get, names)]
+def _cache(cache: Any) -> list[Any]:
+    """A tenant may have its own namespace, its own server, or its own cache in this process's memory."""
+    settings = cache._engine.settings
+    if settings.address.scheme == "memory":
+        return [_cache_tokens.setdefault(cache._engine, token_hex())]
+    return [str(settings.address), settings.namespace]
 
 
-def _queryset(value: Any) -> list[Any]:
-    """Pickling it would run it."""
-    with suppress(Exception):
-        return [
-            value.db,
-            value.query.sql_with_params(),
-            value._iterable_class,
-            value._prefetch_related_lookups,
-        ]
-    return [value.db, pickle.dumps(value.query)]
+def _jinja_environment(environment: Any) -> list[Any]:
+    found = _without(environment, "cache", "bytecode_cache")
+    defaults = sys.modules["jinja2.defaults"]
+    for name, usual in (("filters", defaults.DEFAULT_FILTERS), ("tests", defaults.DEFAULT_TESTS)):
+        found[name] = {key: each for key, each in found[name].items() if usual.get(key) is not each}
+    return [" ".join(found), *found.values()]
+
+
+def _jinja_template(template: Any) -> list[Any]:
+    functions = template.root_render_func, *template.blocks.values()
+    derived = "root_render_func", "blocks", "_module", "_uptodate", "_debug_info"
+    return [_without(template, *derived), *(_digest_of_code(each.__code__) for each in functions)]
+
+
+def _translations(translations: Any) -> list[Any]:
+    """A catalog is large, and changes only when another is merged into it, so it is read once."""
+    catalog = getattr(translations, "_catalog", None) or {}
+    size = len(catalog) if isinstance(catalog, dict) else 0
+    known = _catalogs.get(translations)
+    if known is None or known[0] != size:
+        known = _catalogs[translations] = size, digest(repr(list(catalog.items())))
+    return [known[1], _without(translations, "_catalog")]
+
+
+def _queryset(queryset: Any) -> list[Any]:
+    """Pickling a queryset would run it."""
+    query = None
+    with suppress(Exception):  # A query that can match nothing has no SQL.
+        query = queryset.query.sql_with_params()
+    return [queryset.db, query or pickle.dumps(queryset.query), _without(queryset, "_query")]
 
 
 RECORDS = {_instance, _pydantic_model}
 """The stand-ins that only list attributes."""
+ROWS = {rows.sqlalchemy_row, rows.django_row}

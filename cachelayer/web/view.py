@@ -83,7 +83,8 @@ class View:
         source = Source(identity.name, copy=False, compresses=True, local_share=_LOCAL_SHARE)
         self._keyspace = Keyspace(self.engine, source, policy, fingerprint, identity, options.shards)
         self._source = self._keyspace.source
-        apps = Apps(view, identity.name, (id(self.engine), identity.name, self._keyspace.variant))
+        entries = id(self.engine), identity.name, self._keyspace.variant
+        apps = Apps(view, identity.name, entries, reads_templates=self.engine.settings.version is None)
         self._keys = PageKeys(setup, self._arguments, apps)
         self._passes: dict[bytes, float] = {}
         """The keys that lately gave no page, and for which it is therefore no use to wait."""
@@ -141,6 +142,7 @@ class View:
                 or set(page.facts) <= set(facts)
                 or await visit.digest_of(page.facts) == page.facts_digest
             ):
+                self._advice.has_hit = True
                 return self._answer(visit, page, status, roles, None)
             facts = tuple(sorted({*facts, *page.facts}))
             key = base, facts, await visit.digest_of(facts)

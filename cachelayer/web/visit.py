@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from cachelayer.serialization.keys import digest
+from cachelayer.web import lazy_loads
 from cachelayer.web.portraits import portrait
 from cachelayer.web.rules import Matcher, Rules, header_name
 from cachelayer.web.watching import ABSENT, HEADERS, SELF, SESSION, Watch
@@ -62,6 +64,8 @@ class Visit(ABC):
     """The view's object, if it was made for this request."""
     usual_attributes: Collection[str] = ()
     """Those of such an object that the framework sets."""
+    lazy: lazy_loads.LazyLoads | None = None
+    """None until a fingerprint meets a database row."""
 
     @abstractmethod
     def look_up(self, fact: str) -> object:
@@ -119,11 +123,15 @@ class Visit(ABC):
 
     def is_slow(self, fact: str) -> bool:
         """Whether working it out may take a query."""
-        return False
+        return fact.startswith(lazy_loads.PREFIX)
 
     async def querying(self, work: Callable[[], Any]) -> Any:
         """Do work that may take a query."""
         return work()
+
+    async def loading(self, work: Callable[[], Any]) -> Any:
+        """Do work that is likely to take a query."""
+        return await self.querying(work)
 
     def load_early(self) -> None:
         """Load what can't be first read under `watching`."""
@@ -133,10 +141,14 @@ class Visit(ABC):
     def _portraits(self) -> dict[str, Hashable]:
         return vars(self).setdefault("_known", {})  # type: ignore[no-any-return]
 
-    def fingerprint(self, value: object, by_own_key: bool = False) -> Hashable:
+    def fingerprint(self, value: object, by_own_key: bool = False, source: str = lazy_loads.KEY) -> Hashable:
         """None if the value can't be compared."""
         watched = self.request, self.instance, self.app, *self.other_requests
-        return portrait(value, watched, self.can_track, by_own_key)
+        return portrait(value, watched, self.can_track, by_own_key, partial(self._note_row, source))
+
+    def _note_row(self, source: str, row: object) -> None:
+        self.lazy = self.lazy or lazy_loads.LazyLoads()
+        self.lazy.add(source, row)
 
     async def fingerprints(self, values: Sequence[object]) -> list[Hashable]:
         found = list(map(self.fingerprint, values))
@@ -147,7 +159,7 @@ class Visit(ABC):
     def portrait_of(self, fact: str) -> Hashable:
         """As it was when first asked for, since the view may change it. None if it can't be compared."""
         if fact not in self._portraits:
-            self._portraits[fact] = self.fingerprint(self.value_of(fact))
+            self._portraits[fact] = self.fingerprint(self.value_of(fact), source=fact)
         return self._portraits[fact]
 
     def value_of(self, fact: str) -> object:
@@ -155,6 +167,10 @@ class Visit(ABC):
             return sorted(filter(None, (header_name(name) for name, _ in self.headers)))
         if fact == SELF:
             return self.own_attributes()
+        if fact.startswith(lazy_loads.PREFIX):
+            if (source := lazy_loads.source_of(fact)) != lazy_loads.KEY:
+                self.portrait_of(source)
+            return self.lazy.load(fact) if self.lazy else ABSENT
         if fact.startswith("self."):
             return vars(self.instance).get(fact[5:], ABSENT) if self.instance is not None else ABSENT
         return self.header(fact[7:]) if fact.startswith("header:") else self.look_up(fact)
@@ -172,7 +188,7 @@ class Visit(ABC):
             return digest(tuple(map(self.portrait_of, facts)))
 
         is_slow = any(self.is_slow(fact) for fact in facts if fact not in self._portraits)
-        return await self.querying(work) if is_slow else work()
+        return await self.loading(work) if is_slow else work()
 
     @contextmanager
     def watching_session(self, watch: Watch) -> Iterator[None]:

@@ -1,18 +1,22 @@
 """Apps, releases and scopes that share a cache, and what is the same for a whole app."""
 
+import asyncio
 import queue
 import sqlite3
 import subprocess
 import sys
 from contextlib import asynccontextmanager
+from datetime import datetime, timedelta
 from typing import Annotated
 
 import flask
+import jinja2
 import pytest
 from django.http import HttpResponse
 from django.test import override_settings
 from fastapi import Depends, FastAPI, Request
 
+from cachelayer.release import fingerprint as release
 from cachelayer.web import django as in_django
 from cachelayer.web import flask as in_flask
 from cachelayer.web.fastapi import cached_view
@@ -169,3 +173,65 @@ def test_a_page_does_not_depend_on_its_first_visitors_session(is_async, browse, 
         assert caches["default"].delete(key)
         assert get("/", visitors[1]).headers["cache-status"] == "cachelayer; hit"
         caches["default"].cache.close()
+
+
+FLASK_DIFFERENCES = {
+    "filter": lambda app, name: app.add_template_filter(lambda value: name, "money"),
+    "url defaults": lambda app, name: app.url_defaults(lambda endpoint, values: values.update(to=name)),
+    "url rule": lambda app, name: app.add_url_rule(f"/{name}", "other"),
+    "json": lambda app, name: setattr(app.json, "sort_keys", name == "a"),
+}
+
+
+@pytest.mark.parametrize("set_up", FLASK_DIFFERENCES.values(), ids=FLASK_DIFFERENCES)
+def test_what_a_factory_sets_up_in_flask_tells_apps_apart(set_up, cache):
+    view = in_flask.cached_view(cache, 60)(lambda: "page")
+
+    def create_app(name):
+        (app := flask.Flask(__name__)).get("/")(view)
+        set_up(app, name)
+        return app
+
+    assert [visit(create_app(name))[1] for name in "aba"] == ["fwd=miss", "fwd=miss", "hit"]
+
+
+def test_a_filter_of_captured_templates_tells_apps_apart(cache):
+    def create_app(name):
+        app, templates = FastAPI(), jinja2.Environment()
+        templates.filters["money"] = lambda value: name
+        app.get("/")(cached_view(cache, 60)(lambda: templates.from_string("{{ 1|money }}").render()))
+        return app
+
+    assert [visit(create_app(name)) for name in "aba"] == [("a", "fwd=miss"), ("b", "fwd=miss"), ("a", "hit")]
+
+
+def test_a_template_folder_that_a_factory_sets_counts(cache, tmp_path):
+    view = in_flask.cached_view(cache, 60)(lambda: flask.render_template("index.html"))
+
+    def deploy(text):
+        (tmp_path / "index.html").write_text(text)
+        for remembered in filter(lambda each: hasattr(each, "cache_clear"), vars(release).values()):
+            remembered.cache_clear()  # A deploy starts a new process.
+        (app := flask.Flask(__name__, template_folder=tmp_path)).get("/")(view)
+        return visit(app)
+
+    assert list(map(deploy, "aab")) == [("a", "fwd=miss"), ("a", "hit"), ("b", "fwd=miss")]
+
+
+def test_a_recent_time_that_is_replaced_serves_no_old_page(cache):
+    (app := FastAPI()).get("/")(cached_view(cache, 60)(lambda: app.state.launch.isoformat()))
+    for seconds in (3, 2, 1):
+        app.state.launch = datetime.now() - timedelta(seconds=seconds)
+        assert visit(app) == (app.state.launch.isoformat(), "fwd=miss")
+
+
+def test_a_task_in_the_state_costs_no_hits(cache, caplog):
+    @asynccontextmanager
+    async def lifespan(app):
+        app.state.task = asyncio.create_task(asyncio.sleep(0))
+        yield
+
+    view, apps = cached_view(cache, 60)(lambda: 1), [FastAPI(lifespan=lifespan) for _ in range(2)]
+    for app in apps:
+        app.get("/")(view)
+    assert ([visit(app)[1] for app in apps], caplog.text) == (["fwd=miss", "hit"], "")

@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 
 from cachelayer import ConfigError, UncacheableArgument
 from cachelayer.web.fastapi import cached_view
-from tests.web.test_portraits import Base, User
+from tests.web.test_fingerprints import Base, User
 
 
 class Tenant:

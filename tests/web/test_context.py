@@ -4,6 +4,7 @@ import decimal
 import itertools
 import logging
 import sqlite3
+import uuid
 from contextvars import ContextVar
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ import pytest
 from asgiref.local import Local
 from django.urls import set_script_prefix
 from django.utils import timezone
+from django.utils.connection import BaseConnectionHandler
 from fastapi import FastAPI
 from opentelemetry import context as tracing
 from werkzeug.local import Local as WerkzeugLocal
@@ -113,9 +115,10 @@ def test_the_log_names_a_variable_once_and_never_advises_to_ignore_a_personal_on
     site.framework.before(lambda request: setattr(local, agent(request), f"value {next(numbers)}"))
     site.page()
     with caplog.at_level(logging.WARNING, "cachelayer"):
-        pages_for(site, ["timer"] * 6)
-        pages_for(site, ["current_org"] * 6, "/page/2")
-    timer, organisation = caplog.messages
+        pages_for(site, ["timer"] * 110)
+        pages_for(site, ["current_org"] * 110, "/page/2")
+    first, timer, organisation = caplog.messages
+    assert ("'context:timer'" in first, "ignore" in first) == (True, False)
     assert ("ignore=['context:timer']" in timer, "'context:current_org'" in organisation) == (True, True)
     assert ("ignore" in organisation, "700" in caplog.text) == (False, False)
 
@@ -173,3 +176,26 @@ def test_an_undeclared_parameter_that_middleware_reads(cache, browse):
     get = browse(app, is_asgi=True)
     pages = [get(f"/{query}").json() for query in ["?api_key=a", "?api_key=b", ""] * 2]
     assert (pages, view.stats().loads) == (["a", "b", None] * 2, 3)
+
+
+def test_the_log_never_advises_to_ignore_a_value_that_repeats(cache, browse, caplog):
+    site = Site(Flask(), cache, browse)
+    site.framework.before(lambda request: setattr(local, "shop", agent(request)))
+    site.page(lambda seen: local.shop)
+    pages_for(site, map(str, [0, 1, 0, *range(120)]))
+    assert "'context:shop'" in caplog.text and "ignore" not in caplog.text
+
+
+class TaskBackends(BaseConnectionHandler):
+    def create_connection(self, alias):
+        return SimpleNamespace(worker_id=uuid.uuid4())
+
+
+task_backends = TaskBackends({"default": {}})
+
+
+def test_what_djangos_connection_handlers_hold_costs_no_hits(cache, browse):
+    site = Site(Django(), cache, browse)
+    site.framework.before(lambda request: task_backends["default"] and None)
+    site.page()
+    assert [browse(site.framework.app)().text for _worker in range(3)] == ["1"] * 3

@@ -162,9 +162,10 @@ def test_a_waiter_gets_neither_a_page_nor_an_error_that_was_about_someone_else(s
 def test_the_log_names_what_defeats_the_cache_once_and_never_its_value(site, caplog):
     site.page()
     with caplog.at_level(logging.WARNING, "cachelayer"):
-        for number in range(6):
+        for number in range(110):
             secret = base64.b16encode(b"secret%d" % number).decode()
             site.get(headers={"Cookie": f"same=1; visitor={secret}", "X-Edge-Id": secret})
-    said = sorted(record.getMessage().rpartition("add ")[2] for record in caplog.records)
+    said = sorted(record.getMessage().rpartition("add ")[2] for record in caplog.records[2:])
+    assert ["ignore" in message for message in caplog.messages] == [False, False, True, True]
     assert said == ["ignore=['cookie:visitor']", "ignore=['header:x-edge-id']"]
     assert secret[:10] not in caplog.text

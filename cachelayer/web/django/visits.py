@@ -64,7 +64,6 @@ class DjangoVisit(EnvironVisit):
     settled_context = (
         "django.core.cache",
         "django.db",
-        "django.tasks",
         "django.urls.base",
         "django.utils.timezone",
         "django.utils.translation.trans_real",
@@ -125,7 +124,7 @@ class DjangoVisit(EnvironVisit):
     def is_slow(self, fact: str) -> bool:
         kind, _, name = fact.partition(".")
         holder = vars(self.instance) if kind == "self" and self.instance is not None else self._attributes
-        return fact in (SESSION, _MESSAGES) or _is_unloaded(holder.get(name))
+        return fact in (SESSION, _MESSAGES) or _is_unloaded(holder.get(name)) or super().is_slow(fact)
 
     async def querying(self, work: Callable[[], Any]) -> Any:
         return await sync_to_async(work)() if self._is_async else work()

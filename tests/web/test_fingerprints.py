@@ -1,10 +1,12 @@
 """Objects from middleware are alike only if a page made from them would be."""
 
+import functools
+import gettext
 import logging
 import sqlite3
 import threading
 import weakref
-from types import MappingProxyType, SimpleNamespace
+from types import MappingProxyType, MethodType, ModuleType, SimpleNamespace
 
 import jinja2
 import pytest
@@ -68,7 +70,62 @@ def cycle(name):
     return holder
 
 
+def with_attribute(value, name):
+    value._viewer = name
+    return value
+
+
+def django_row(name):
+    from django.contrib.auth.models import Group
+
+    return with_attribute(Group(id=1), name)
+
+
+def evaluated_queryset(name):
+    (found := groups("x"))._result_cache = [django_row(name)]
+    return found
+
+
+@functools.cache
+def class_for(name):
+    class Repo:
+        schema = name
+
+    return Repo
+
+
+def environment(name, place):
+    getattr(made := jinja2.Environment(), place)["brand"] = Account(name=name)
+    return made
+
+
+def translations(name):
+    (made := gettext.GNUTranslations())._catalog = {"Shop": name}
+    return made
+
+
+class Forgetful:
+    def __getstate__(self):
+        return {}
+
+
 MAKERS = {
+    "class from a factory": class_for,
+    "instance of such a class": lambda name: class_for(name)(),
+    "lambdas on one line": lambda name: (lambda: 1) if name == "a" else (lambda: 2),
+    "methods on one line": lambda name: MethodType((lambda self: 1) if name == "a" else (lambda self: 2), 1),
+    "function's attribute": lambda name: with_attribute(lambda: None, name),
+    "function's own globals": lambda name: eval("lambda: name", {"name": name}),
+    "lru_cache": lambda name: functools.lru_cache(lambda: name),
+    "module made at run time": lambda name: with_attribute(ModuleType("settings"), name),
+    "private on a row": lambda name: with_attribute(User(id=1), name),
+    "Django's name on SQLAlchemy's row": lambda name: setattr(row := User(id=1), "_state", name) or row,
+    "private on Django's row": django_row,
+    "evaluated queryset": evaluated_queryset,
+    "template global": lambda name: environment(name, "globals"),
+    "template filter": lambda name: environment(name, "filters"),
+    "translations": translations,
+    "attribute that pickle drops": lambda name: with_attribute(Forgetful(), name),
     "set": lambda name: {name, "other"},
     "closure": lambda name: lambda: name,
     "closable": lambda name: [Account(name=name)],
@@ -169,3 +226,13 @@ def test_large_objects_are_neither_confused_nor_kept_alive():
     assert alive() is None
     grown = list(range(6000))
     assert portrait(grown) != (grown.append(0) or portrait(grown))
+
+
+def test_a_tenants_cache_or_wrapper_of_a_cached_function_counts(cache, open_cache):
+    cached = cache.cached(ttl=60)(lambda: 1)
+
+    def wrapped(name):
+        return functools.wraps(cached)(lambda: name)
+
+    assert None is not portrait(wrapped("a")) == portrait(wrapped("a")) != portrait(wrapped("b"))
+    assert None is not portrait(cache) == portrait(cache) != portrait(open_cache("memory://"))
