@@ -30,16 +30,13 @@ class MemcachedLog(Log):
 
     async def invalidate(self, names: Sequence[bytes], confirm: bool) -> int:
         def write_item(client: NodeClient, count: int) -> int | None:
-            """Before the next node's reply is awaited: readers soon take a missing item for a gap."""
+            """Send the item as soon as its position is known: readers soon take a missing item for a gap."""
             if not (reply := client.receive_lines(count)[0]).isdigit():
                 return None
-            client.send_changes([storing(b"set", *_item(int(reply), names), _ITEM_SECONDS)])
-            return int(reply)
+            return _send_item(client, int(reply), names)
 
         def check_item(client: NodeClient, position: int | None) -> int | None:
-            if position is not None and (reply := client.receive_lines(1)[0]) != b"STORED":
-                raise ValueError(f"unexpected reply {reply[:60]!r}")
-            return position
+            return None if position is None else _check_stored(client, position)
 
         for first in self._membership.on_each(
             dict.fromkeys(self._nodes.all, ((b"incr", POSITION_KEY, b" 1"),)),
@@ -50,7 +47,7 @@ class MemcachedLog(Log):
         raise BackendUnavailable("no Memcached node took the invalidation")
 
     async def confirmed(self, position: int, waited: float) -> bool:
-        """A register of processes could be evicted, so wait out the trust of every older heartbeat."""
+        """A list of processes could be evicted, so wait until every older heartbeat has run out."""
         return waited > self._max_staleness
 
     async def position(self) -> int:
@@ -104,13 +101,21 @@ def log_a_clear(nodes: Iterable[Node]) -> None:
 
 
 def _append(node: Node, names: Sequence[bytes]) -> int:
-    """The slow way, which begins a log if there is none."""
-    node.call(Client.set, *_item(position := _advance(node, 1), names), expiry(_ITEM_SECONDS))
+    """Append on one node, in several round trips. This also begins a log if the node has none."""
+    position = _advance(node, 1)
+    node.call(lambda client: _check_stored(client, _send_item(client, position, names)))
     return position
 
 
-def _item(position: int, names: Sequence[bytes]) -> tuple[bytes, bytes]:
-    return b"log:%d" % position, b" ".join(names)
+def _send_item(client: NodeClient, position: int, names: Sequence[bytes]) -> int:
+    client.send_changes([storing(b"set", b"log:%d" % position, b" ".join(names), _ITEM_SECONDS)])
+    return position
+
+
+def _check_stored(client: NodeClient, position: int) -> int:
+    if (reply := client.receive_lines(1)[0]) != b"STORED":
+        raise ValueError(f"unexpected reply {reply[:60]!r}")
+    return position
 
 
 def _advance(node: Node, step: int) -> int:

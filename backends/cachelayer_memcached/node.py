@@ -151,9 +151,23 @@ class Node:
     def _borrow(self) -> NodeClient:
         self._permits.get()
         try:
-            return self._idle.pop()
+            return self._idle_client() or self._new_client()
+        except BaseException:
+            self._permits.put(None)
+            raise
+
+    def _idle_client(self) -> NodeClient | None:
+        """If its connection may be dead, it is closed here, and the next command opens another."""
+        try:
+            client = self._idle.pop()
         except IndexError:
-            return self._new_client()
+            return None
+        idle_for = time.monotonic() - client.used
+        if idle_for > idle.REPLACE_AFTER:
+            client.close()
+        elif idle_for > idle.CHECK_AFTER:
+            client.drop_if_closed()
+        return client
 
     def _give_back(self, client: NodeClient) -> None:
         self._idle.append(client)
@@ -163,12 +177,7 @@ class Node:
         if self.failure and not even_if_out:
             raise Refused(f"memcached://{self.name}: {self.failure}")
         try:
-            now = time.monotonic()
-            if now - client.used > idle.REPLACE_AFTER:
-                client.close()
-            elif now - client.used > idle.CHECK_AFTER:
-                client.drop_if_closed()
-            client.used = now
+            client.used = time.monotonic()
             result = command(client, *args)
             self._worked.add(self.name)
             return result
@@ -207,8 +216,6 @@ def fan_out(questions: Mapping[Node, Any], *steps: Step) -> dict[Node, Any]:
         for index, step in enumerate(steps):
             for node, client in clients.items():
                 if not isinstance(answers[node], Refused):
-                    if index:  # A check for idleness would take a byte of the reply.
-                        client.used = math.inf
                     try:
                         answers[node] = node._run(client, step, [answers[node]], even_if_out=index > 0)
                     except Refused as refusal:

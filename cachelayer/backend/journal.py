@@ -12,19 +12,26 @@ FLUSHER_LEASE_SECONDS = 3.0
 
 
 class JournalTerms(NamedTuple):
+    """What a backend needs to know to open a journal."""
+
     name: bytes
     accept_loss: bool
+    """The user accepts a journal that may lose what it has acknowledged."""
     is_beside_the_cache: bool
     """It is on the server whose entries it makes out of date."""
 
 
 class Appended(NamedTuple):
+    """The result of an append."""
+
     backlog: int
     position: int | None
     """Of the key's invalidation, if the journal made one in the same step."""
 
 
 class JournalEntry(NamedTuple):
+    """One write, with its key's latest record. The record is None if it is already saved."""
+
     id: int
     """Above that of every earlier entry."""
     key: bytes
@@ -34,6 +41,8 @@ class JournalEntry(NamedTuple):
 
 
 class Status(NamedTuple):
+    """How many entries wait, how old the oldest is, and how many dead letters there are."""
+
     backlog: int
     oldest: int
     """The lowest id. 0 if there is no entry, as are the next two."""
@@ -43,6 +52,8 @@ class Status(NamedTuple):
 
 
 class Dead(NamedTuple):
+    """A dead letter: a record that couldn't be saved, and the reason."""
+
     key: bytes
     record: bytes
     error: str
@@ -59,10 +70,12 @@ class Journal(ABC):
         """Return once the write is safe, or None if entries and dead letters number `limit` already."""
 
     @abstractmethod
-    async def latest(self, key: bytes) -> bytes | None: ...
+    async def latest(self, key: bytes) -> bytes | None:
+        """Return the key's latest record, or None if nothing of it waits to be saved."""
 
     @abstractmethod
-    async def status(self) -> Status: ...
+    async def status(self) -> Status:
+        """Describe the backlog."""
 
     @abstractmethod
     async def take(self, flusher: bytes, first: int, count: int) -> list[JournalEntry] | None:
@@ -91,7 +104,8 @@ class Journal(ABC):
         """Stay the flusher for so long. 0 ends it."""
 
     @abstractmethod
-    async def dead_letters(self, count: int) -> list[Dead]: ...
+    async def dead_letters(self, count: int) -> list[Dead]:
+        """Return up to `count` dead letters, in any order."""
 
     @abstractmethod
     async def remove_dead(self, keys: Sequence[bytes], replay: bool) -> int:

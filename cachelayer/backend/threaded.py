@@ -19,7 +19,10 @@ _Reads = list[tuple[Slot, "asyncio.Future[Found | None]"]]
 
 
 def in_threads(store: S) -> S:
-    """Run each operation in a worker thread. The reads of one tick of a loop go as one `read_many`."""
+    """Make an async store, journal or set of locks from a blocking one.
+
+    Each operation runs in a worker thread. The reads of one tick of a loop go together, as one `read_many`.
+    """
     return cast(S, _Threaded(store))
 
 
@@ -70,6 +73,7 @@ class _Threaded:
 
 
 def in_pool(pool: ThreadPoolExecutor | None, work: Callable[[], Any]) -> "asyncio.Future[Any]":
+    """Start blocking work in a pool, or in the running loop's own pool if None."""
     loop = asyncio.get_running_loop()
     try:
         return loop.run_in_executor(pool, work)
@@ -78,8 +82,12 @@ def in_pool(pool: ThreadPoolExecutor | None, work: Callable[[], Any]) -> "asynci
 
 
 async def _without_a_pool(refusal: RuntimeError, work: Callable[[], Any]) -> Any:
-    """Pools take no work once the main thread has returned, though a loop may go on in another."""
-    if not str(refusal).startswith("cannot schedule"):  # Out of threads. The work is queued, and may yet run.
+    """Do the work on the loop. Pools take none once the main thread has returned, but a loop may go on.
+
+    A pool that can't start a thread raises `RuntimeError` too, after it has queued the work. That work may
+    yet run, so it mustn't be done here as well. Only the text of the error tells the two cases apart.
+    """
+    if not str(refusal).startswith("cannot schedule"):
         raise BackendUnavailable(f"no worker thread: {refusal}")
     return work()
 

@@ -16,6 +16,8 @@ ROOM_FLOW_MEMORY = 300 * SECOND
 
 
 class Algorithm(IntEnum):
+    """How a quota is counted. The Redis script knows these numbers."""
+
     TOKEN_BUCKET = 0
     LEAKY_BUCKET = 1
     FIXED_WINDOW = 2
@@ -42,8 +44,12 @@ Verdict = tuple[int, int, int, int, int]
 
 
 class Limits(ABC):
+    """The contract for rate limits."""
+
     algorithms: frozenset[Algorithm] = frozenset(Algorithm)
+    """The algorithms that the backend can count exactly."""
     stacks = True
+    """Whether one `hit` can have several checks."""
 
     @abstractmethod
     async def hit(self, home: str, checks: Sequence[Check], cost: int, now: int | None = None) -> Verdict:
@@ -54,6 +60,8 @@ class Limits(ABC):
 
 
 class RoomTerms(NamedTuple):
+    """A waiting room's settings."""
+
     name: str
     capacity: int
     admissions: int
@@ -64,6 +72,8 @@ class RoomTerms(NamedTuple):
 
 
 class RoomStatus(NamedTuple):
+    """A visitor's place in a waiting room, and how full the room is."""
+
     position: int
     """0 if admitted. -1 if neither admitted nor queued."""
     active: int
@@ -73,6 +83,8 @@ class RoomStatus(NamedTuple):
 
 
 class Rooms(ABC):
+    """The contract for waiting rooms."""
+
     @abstractmethod
     async def visit(self, room: RoomTerms, visitor: str, hold: int, now: int | None = None) -> RoomStatus:
         """Reclaim places, and call in those whose turn it is, who then have `patience` to come.
@@ -83,12 +95,14 @@ class Rooms(ABC):
 
 
 class Taken(NamedTuple):
+    """Another owner holds the lock."""
+
     ask_again_in: float
     """Seconds."""
 
 
 class Locks(ABC):
-    """A name is printable ASCII. An owner is 15 hex digits, new for each attempt."""
+    """The contract for locks. A name is printable ASCII. An owner is 15 hex digits, new for each attempt."""
 
     shortest_ttl = 0.0
     """Seconds."""
@@ -107,6 +121,8 @@ class Locks(ABC):
 
 
 class Traffic(NamedTuple):
+    """A store's optional parts. None means that the backend doesn't offer that part."""
+
     limits: Limits | None = None
     rooms: Rooms | None = None
     locks: Locks | None = None

@@ -299,15 +299,15 @@ def test_an_invalidation_made_while_every_node_is_out_is_replayed(open_cache, no
 
 
 @pytest.mark.parametrize("restarted", [False, True])
-def test_a_node_that_missed_an_invalidation_outlives_its_witnesses(open_cache, nodes, restarted):
+def test_a_node_that_missed_an_invalidation_outlives_its_peers(open_cache, nodes, restarted):
     with open_cache(url(nodes)) as before:
         before.set_many(dict.fromkeys(KEYS, "old"), 60, tags=["tag"])
     with open_cache(url(nodes[:2])) as cache:
         assert cache.invalidate_tags("tag")
-    for witness in nodes[:2]:
-        witness.kill()
+    for peer in nodes[:2]:
+        peer.kill()
         if restarted:
-            witness.start()
+            peer.start()
     with open_cache(url(nodes)) as first:
         assert first.get_many(KEYS) == {}
         for key in KEYS[:30]:
@@ -327,8 +327,8 @@ def test_a_result_built_on_a_node_that_was_skipped_is_not_stored(open_cache, nod
     row_key, page_key = (next(key for key in KEYS if ours.place(f"k:{key}".encode()) == n) for n in (0, 1))
     behind.set(row_key, "old", 60, tags=["tag"])
     ahead.get(row_key)
-    with ours.membership._tending:  # No heartbeat tells it of the strike.
-        with theirs.membership._tending:
+    with ours.membership._checking:  # No heartbeat tells it that the node is stale.
+        with theirs.membership._checking:
             theirs.all[0].failure = "out of reach for this process alone"
             assert not ahead.invalidate_tags("tag")
             gate = origin.pause()
