@@ -3,7 +3,6 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from itertools import accumulate, pairwise
-from math import nextafter
 from typing import NamedTuple
 
 from tests.chaos.history import GROUPS, MAX_STALENESS, ROWS, Kind, Scope
@@ -95,17 +94,38 @@ def _cut_short(events):
     ]
 
 
-def _calls_with_older_values(events):
-    """By key. A call that began before a load and outlasts it may replace its entry with a void one."""
-    spans = defaultdict(list)
-    for read in (each for each in events if each.kind == Kind.READ):
-        spans[read.key].append((max(read.began, read.loaded_at), read.ended))
-    return defaultdict(lambda: _Spans([]), {key: _Spans(some) for key, some in spans.items()})
+class _StalledFills:
+    """Where a fill takes several steps, one that stalls before the last can overwrite the next entry.
+
+    1. A load ends, and its caller stalls just before storing the result.
+    2. The key is invalidated.
+    3. Another load stores a new entry.
+    4. The first caller goes on and stores its void result, so the key is loaded once more.
+    """
+
+    def __init__(self, events):
+        self._call_ends = {
+            (each.process, each.began): each.ended for each in events if each.kind == Kind.READ
+        }
+        self._used = set()
+
+    def excuse(self, overwritten, loads, invalidations):
+        """Whether one of the entry's `loads` may have overwritten a load's result. Each can do so once."""
+        for stalled in loads:
+            call_ended = self._call_ends.get((stalled.process, stalled.loaded_at), 0)
+            if (
+                stalled.ended < overwritten.ended < call_ended
+                and stalled not in self._used
+                and invalidations.touch(stalled.ended, overwritten.ended)
+            ):
+                self._used.add(stalled)
+                return True
+        return False
 
 
 def needless_loads(events, faults, fills_in_steps):
     loads, reasons = defaultdict(list), defaultdict(list)
-    earlier_calls = _calls_with_older_values(events if fills_in_steps else [])
+    stalled_fills = _StalledFills(events) if fills_in_steps else None
     for each in events + _cut_short(events):
         if each.kind == Kind.LOAD:
             loads[each.scope, each.key].append(each)
@@ -120,7 +140,7 @@ def needless_loads(events, faults, fills_in_steps):
             if not (
                 invalidations.touch(since, second.began)
                 or faults.touch(since - _RECOVERY, second.ended)
-                or earlier_calls[first.key].touch(first.ended, nextafter(first.loaded_at, 0))
+                or (stalled_fills and stalled_fills.excuse(first, some, invalidations))
             ):
                 yield Breach(1, "a key was loaded twice", (first, second))
 
