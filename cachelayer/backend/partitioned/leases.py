@@ -11,13 +11,14 @@ from cachelayer.backend.partitioned.formats import (
     lease_key,
     pass_marker,
     read_keys,
-    valid_entry,
 )
 from cachelayer.backend.partitioned.reads import PartitionedReads
 from cachelayer.backend.partitions import Item
 
 _POLL = 0.02
 _MAX_KEPT_TOKENS = 1000
+
+_Answer = Found | Granted | Busy | Refused
 
 
 class PartitionedLeases(PartitionedReads, LeaseStore):
@@ -28,26 +29,10 @@ class PartitionedLeases(PartitionedReads, LeaseStore):
 
     async def claim_many(
         self, slots: Sequence[tuple[Slot, bytes]], lease: float, timeout: float, look: bool
-    ) -> list[Found | Granted | Busy | Refused]:
+    ) -> list[_Answer]:
         """A lease that ends leaves a note, so that a claimant who looked before the fill fails to swap."""
-        partitions, answers = self._partitions, dict[int, Found | Granted | Busy | Refused]()
-        places = [partitions.place(slot.key) for slot, _ in slots]
-        keys = [[lease_key(slot), *read_keys(slot)] for slot, _ in slots]
-        held: dict[int, bytes | None] = {}
-        for index, ((slot, _), fetched) in enumerate(
-            zip(slots, await self._gather(places, keys), strict=True)
-        ):
-            try:
-                lease_held, *values = fetched or await partitions.get(places[index], keys[index])
-                found = valid_entry(slot.names, values[0], values[1:])
-                if look and (
-                    found := found or await self._find_with_other_names(places[index], slot, values)
-                ):
-                    answers[index] = found
-                else:
-                    held[index] = lease_held
-            except Refused as refusal:
-                answers[index] = refusal
+        places = [self._partitions.place(slot.key) for slot, _ in slots]
+        answers, held = await self._read_leases(places, [slot for slot, _ in slots], look)
 
         now = time.time()
         live = {index: parsed for index in held if now < (parsed := Lease.parse(held[index])).expiry}
@@ -62,22 +47,39 @@ class PartitionedLeases(PartitionedReads, LeaseStore):
             since, now = await self._log.position(), time.time()
             answers |= dict.fromkeys(free, Granted(since))
             taken = [index for index in free if lease and index not in passes]
-            terms = since, now + lease, now + timeout
-            swaps = [
-                (Item(places[i], keys[i][0], Lease(slots[i][1], *terms).pack(), lease), held[i])
-                for i in taken
-            ]
-            swapped = dict(zip(taken, await partitions.swap(swaps), strict=True))
+            swaps = []
+            for index in taken:
+                slot, owner = slots[index]
+                new = Lease(owner, since, now + lease, now + timeout).pack()
+                swaps.append((Item(places[index], lease_key(slot), new, lease), held[index]))
+            swapped = dict(zip(taken, await self._partitions.swap(swaps), strict=True))
             answers |= {index: reply for index, reply in swapped.items() if isinstance(reply, Refused)}
-            if lost := [index for index in taken if swapped[index] is False]:
-                answers.update(
-                    zip(
-                        lost,
-                        await self.claim_many([slots[i] for i in lost], lease, timeout, look),
-                        strict=True,
-                    )
-                )
+            if lost := [index for index in taken if swapped[index] is False]:  # Another process was quicker.
+                again = await self.claim_many([slots[index] for index in lost], lease, timeout, look)
+                answers.update(zip(lost, again, strict=True))
         return [answers[index] for index in range(len(slots))]
+
+    async def _read_leases(
+        self, places: list[int], slots: list[Slot], look: bool
+    ) -> tuple[dict[int, _Answer], dict[int, bytes | None]]:
+        """Read each slot's lease together with its entry.
+
+        Return, by index, the answers that are known already, and the stored lease of every other slot.
+        """
+        answers: dict[int, _Answer] = {}
+        held: dict[int, bytes | None] = {}
+        keys = [[lease_key(slot), *read_keys(slot)] for slot in slots]
+        for index, fetched in enumerate(await self._gather(places, keys)):
+            place, slot = places[index], slots[index]
+            try:
+                lease, *values = fetched or await self._partitions.get(place, keys[index])
+                if look and (found := await self._find(place, slot, values)):
+                    answers[index] = found
+                else:
+                    held[index] = lease
+            except Refused as refusal:
+                answers[index] = refusal
+        return answers, held
 
     async def renew(self, leases: Sequence[tuple[Slot, bytes, float]]) -> None:
         """One node's trouble doesn't cost the leases on the others."""
@@ -136,7 +138,7 @@ class PartitionedLeases(PartitionedReads, LeaseStore):
                 self._kept_tokens[write.slot.key] = write.slot.names, tokens
 
     async def _invalidated(self, questions: Sequence[tuple[int, Sequence[bytes]]]) -> list[bool | None]:
-        """`invalidated_since` for each. As a rule the answer is no, and one question about all settles it."""
+        """`invalidated_since` for each. The answer is usually no, so first ask about all of them at once."""
         if not questions:
             return []
         since, half = questions[0][0], len(questions) // 2

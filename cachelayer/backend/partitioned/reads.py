@@ -27,9 +27,7 @@ class PartitionedReads(PartitionedBase, EntryStore):
             return await self._read_a_copy(slot)
         partition = self._partitions.place(slot.key)
         values = await self._partitions.get_entry(partition, read_keys(slot))
-        return valid_entry(slot.names, values[0], values[1:]) or await self._find_with_other_names(
-            partition, slot, values
-        )
+        return await self._find(partition, slot, values)
 
     async def read_many(self, slots: Sequence[Slot]) -> list[Found | None]:
         partitions = self._partitions
@@ -69,10 +67,11 @@ class PartitionedReads(PartitionedBase, EntryStore):
             [*map(values[p].get, some)] if p in values else [] for p, some in zip(places, keys, strict=True)
         ]
 
-    async def _find_with_other_names(
-        self, partition: int, slot: Slot, values: list[bytes | None]
-    ) -> Found | None:
-        """Check an entry again, if it has names whose tokens the first read didn't fetch."""
+    async def _find(self, partition: int, slot: Slot, values: list[bytes | None]) -> Found | None:
+        """Return the entry if it is valid. `values` are those of `read_keys(slot)`."""
+        if found := valid_entry(slot.names, values[0], values[1:]):
+            return found
+        # The entry may have names that the slot doesn't know. Their tokens need one more trip.
         if not (names := _other_names(slot, values[0])):
             return None
         (tokens,) = await self._tokens.fetch([(partition, names)])
@@ -80,9 +79,7 @@ class PartitionedReads(PartitionedBase, EntryStore):
 
     async def _read_at(self, partition: int, slot: Slot) -> Found | None:
         values = await self._partitions.get(partition, read_keys(slot))
-        return valid_entry(slot.names, values[0], values[1:]) or await self._find_with_other_names(
-            partition, slot, values
-        )
+        return await self._find(partition, slot, values)
 
     async def _read_a_copy(self, slot: Slot, chosen: int | None = None) -> Found | None:
         """A fill writes only the first copy. Readers make the others from it, as they find them missing."""

@@ -54,9 +54,7 @@ class PartitionedWrites(PartitionedReads, PartitionedLog):
         slot, partitions = write.slot, self._partitions
         place, keys = partitions.place(slot.key), read_keys(slot)
         lease, *values = await partitions.get(place, [lease_key(slot), *keys])
-        found = valid_entry(slot.names, values[0], values[1:]) or await self._find_with_other_names(
-            place, slot, values
-        )
+        found = await self._find(place, slot, values)
         if (found and found.payload) != old:
             return None
         if not found and time.time() < Lease.parse(lease).expiry:  # A fill may be past its check of the log.
