@@ -26,7 +26,7 @@ _IMMUTABLE_TYPE = 1 << 8  # The flag of a class that is written in C.
 
 _definitions: WeakKeyDictionary[type, Definition] = WeakKeyDictionary()
 _mentioned: WeakKeyDictionary[type, WeakSet[type]] = WeakKeyDictionary()
-"""The run-time classes that each definition covers."""
+"""The run-time classes that have each definition."""
 _names: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 _classes: WeakValueDictionary[str, type] = WeakValueDictionary()
 _not_found: dict[str, float] = {}

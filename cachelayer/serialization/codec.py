@@ -19,9 +19,9 @@ from cachelayer.serialization.packing import (
     Describe,
     Resolve,
     UnknownType,
-    describe_kind,
+    describe_handler,
     pack,
-    resolve_kind,
+    resolve_handler,
     unpack,
 )
 from cachelayer.serialization.types import NATIVE, TypeHandler, Unsupported, add_handler
@@ -63,14 +63,14 @@ def register_type(
         raise ConfigError("register_type takes a class, an encoding function and a decoding function")
     if cls in NATIVE or cls in (list, dict, tuple, set, frozenset):
         raise ConfigError(f"{cls.__name__} is built in, and can't be registered")
-    kind = TypeHandler(
+    handler = TypeHandler(
         class_name(cls),
         lambda value: [encode(value)],
         lambda parts: decode(parts[0]),
         shape=f"v{version}",
         labels=(".encode()",),
     )
-    add_handler(cls, kind)
+    add_handler(cls, handler)
     freezers.pop(cls, None)
 
 
@@ -101,7 +101,7 @@ class Codec:
         self._namespace = namespace.encode()
         self._secret = pickle_secret
 
-    def encode(self, value: object, slot: Slot, label: str, describe: Describe = describe_kind) -> bytes:
+    def encode(self, value: object, slot: Slot, label: str, describe: Describe = describe_handler) -> bytes:
         """Raises `UncacheableValue`, naming `label` as where the value came from."""
         try:
             table, body = pack(value, describe)
@@ -112,7 +112,11 @@ class Codec:
         return _envelope(length, table, body)
 
     def decode(
-        self, payload: bytes | memoryview, slot: Slot, is_inner: bool = False, resolve: Resolve = resolve_kind
+        self,
+        payload: bytes | memoryview,
+        slot: Slot,
+        is_inner: bool = False,
+        resolve: Resolve = resolve_handler,
     ) -> Any:
         """Raises `Unreadable`, whatever is wrong with the bytes."""
         try:

@@ -11,7 +11,7 @@ _FEWEST_ROWS = 8
 
 
 def as_columns(rows: list[Any]) -> tuple[list[str] | TypeHandler, list[list[Any]]] | None:
-    """Split dicts with the same keys, or objects of one kind. Return the keys or kind, and the columns."""
+    """Split dicts with the same keys, or objects of one type. Return the keys or handler, and the columns."""
     if len(rows) < _FEWEST_ROWS or len(set(map(type, rows))) > 1:
         return None
     cls = type(rows[0])
@@ -34,7 +34,7 @@ def as_columns(rows: list[Any]) -> tuple[list[str] | TypeHandler, list[list[Any]
 
 
 def as_rows(parts: list[Any]) -> list[Any]:
-    """The way back, from the keys or kind followed by the columns."""
+    """The way back, from the keys or handler followed by the columns."""
     layout, *columns = parts
     if isinstance(layout, TypeHandler):
         return list(map(layout.build, map(list, zip(*columns, strict=True))))

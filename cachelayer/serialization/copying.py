@@ -86,17 +86,17 @@ class _Survey:
             return self._copier_of(list.copy, patches)
         if cls in NATIVE:
             return None
-        kind = handler_for(cls)
-        if kind is None:
+        handler = handler_for(cls)
+        if handler is None:
             raise Unsupported.type_of(value)
-        if kind.scalar:
+        if handler.scalar:
             self.size += _SCALAR_EXTRA
             return None
-        self.size += kind.hidden_bytes
-        patches = self._plan_all(enumerate(kind.split(value)))
+        self.size += handler.hidden_bytes
+        patches = self._plan_all(enumerate(handler.split(value)))
         if cls is set or cls is frozenset:
             return _copy_members if patches else set.copy if cls is set else None
-        return self._copier_of(kind, patches)
+        return self._copier_of(handler, patches)
 
     def _plan_all(self, places: Iterable[tuple[Any, Any]]) -> Patches:
         patches: list[tuple[Any, Copier]] = []
@@ -111,11 +111,11 @@ class _Survey:
         """One copier for all the items."""
         types = set(map(type, items))
         cls = type(items[0])
-        kind = None if cls in NATIVE else handler_for(cls)
-        if NATIVE.issuperset(types) or (len(types) == 1 and kind and kind.scalar):
+        handler = None if cls in NATIVE else handler_for(cls)
+        if NATIVE.issuperset(types) or (len(types) == 1 and handler and handler.scalar):
             weigh: Any = cls.__sizeof__ if len(types) == 1 else getsizeof  # The first is much faster.
             self.size += sum(map(weigh, items))
-            self.size += _SCALAR_EXTRA * len(items) if kind else 0
+            self.size += _SCALAR_EXTRA * len(items) if handler else 0
             return None
         split = as_columns(items)
         if split is None:
@@ -159,9 +159,9 @@ class _Survey:
         return copier
 
 
-def _only_holds_attributes(kind: TypeHandler, index: int, copier: Copier) -> bool:
+def _only_holds_attributes(handler: TypeHandler, index: int, copier: Copier) -> bool:
     """Whether a part is the attribute dict of a frozen object, with nothing mutable in it."""
-    return copier is dict.copy and kind.labels[index : index + 1] == ("",)
+    return copier is dict.copy and handler.labels[index : index + 1] == ("",)
 
 
 def _copy_members(members: Any) -> Any:

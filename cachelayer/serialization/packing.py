@@ -1,7 +1,7 @@
 """Values as msgpack, with their types.
 
 A value that msgpack would change travels as a list of its parts, ending in a marker that indexes a table
-of kinds. A list of like rows travels as columns.
+of handlers. A list of like rows travels as columns.
 """
 
 from collections.abc import Callable, Iterable
@@ -21,7 +21,7 @@ from cachelayer.serialization.types import (
 
 MAX_DEPTH = 128
 
-# A dict whose keys need kinds of their own.
+# A dict whose keys need handlers of their own.
 _PAIRS = TypeHandler(
     "dict",
     lambda value: [list(value), list(value.values())],
@@ -38,24 +38,24 @@ class UnknownType(Exception):
 
 
 Describe = Callable[[TypeHandler], object]
-"""Gives a kind's entry in the table."""
+"""Gives a handler's entry in the table."""
 Resolve = Callable[[Any], TypeHandler]
 """The way back."""
 
 
-def describe_kind(kind: TypeHandler) -> object:
-    return kind.name, kind.shape
+def describe_handler(handler: TypeHandler) -> object:
+    return handler.name, handler.shape
 
 
-def resolve_kind(entry: Any) -> TypeHandler:
+def resolve_handler(entry: Any) -> TypeHandler:
     name, shape = entry
-    kind = handler_named(name)
-    if kind is None or (kind.shape != shape and not kind.fits(shape)):
-        raise UnknownType(name, kind.shape if kind else None)
-    return kind
+    handler = handler_named(name)
+    if handler is None or (handler.shape != shape and not handler.fits(shape)):
+        raise UnknownType(name, handler.shape if handler else None)
+    return handler
 
 
-def pack(value: object, describe: Describe = describe_kind) -> tuple[bytes, bytes]:
+def pack(value: object, describe: Describe = describe_handler) -> tuple[bytes, bytes]:
     """Return the table, which is empty for plain data, and the body. Raises `Unsupported`."""
     try:
         try:
@@ -67,12 +67,12 @@ def pack(value: object, describe: Describe = describe_kind) -> tuple[bytes, byte
 
 
 def unpack(table: bytes | memoryview, body: bytes | memoryview, resolve: Resolve) -> Any:
-    kinds = {}
+    handlers = {}
     for index, entry in enumerate(msgpack.unpackb(table)):
-        kinds[b"%d" % index] = resolve(entry)
+        handlers[b"%d" % index] = resolve(entry)
     return msgpack.unpackb(
         body,
-        ext_hook=lambda _, index: kinds[index],
+        ext_hook=lambda _, index: handlers[index],
         list_hook=_rebuild,
         strict_map_key=False,
         unicode_errors="surrogatepass",
@@ -114,11 +114,15 @@ class _Packing:
             if NATIVE.issuperset(map(type, value.values())):
                 return value
             return dict(zip(value, self._flatten_all(value.values(), depth, value), strict=True))
-        kind = handler_for(cls)
-        if kind is None:
+        handler = handler_for(cls)
+        if handler is None:
             raise Unsupported.type_of(value)
-        parts = kind.split(value) if kind.scalar else self._flatten_all(kind.split(value), depth, kind)
-        parts.append(self._marker(kind))
+        parts = (
+            handler.split(value)
+            if handler.scalar
+            else self._flatten_all(handler.split(value), depth, handler)
+        )
+        parts.append(self._marker(handler))
         return parts
 
     def _flatten_all(
@@ -134,14 +138,14 @@ class _Packing:
         return flat
 
     def _big_int(self, number: int) -> list[Any]:
-        kind = handler_for(int)
-        assert kind
-        return [*kind.split(number), self._marker(kind)]
+        handler = handler_for(int)
+        assert handler
+        return [*handler.split(number), self._marker(handler)]
 
-    def _marker(self, kind: TypeHandler) -> Any:
-        if kind not in self._markers:
-            self._markers[kind] = msgpack.ExtType(0, b"%d" % len(self._markers))
-        return self._markers[kind]
+    def _marker(self, handler: TypeHandler) -> Any:
+        if handler not in self._markers:
+            self._markers[handler] = msgpack.ExtType(0, b"%d" % len(self._markers))
+        return self._markers[handler]
 
 
 def _add_step(path: list[str], owner: TypeHandler | dict[Any, Any] | None, index: int) -> None:

@@ -1,4 +1,4 @@
-"""The kinds of the standard library."""
+"""The type handlers for the standard library."""
 
 import ipaddress
 import pathlib

@@ -71,17 +71,17 @@ _by_name: dict[str, TypeHandler] = {}
 _by_version: dict[tuple[str, str], TypeHandler] = {}
 
 
-def add_handler(cls: type | None, kind: TypeHandler) -> None:
-    _by_name[kind.name] = _by_version[kind.name, kind.shape] = kind
+def add_handler(cls: type | None, handler: TypeHandler) -> None:
+    _by_name[handler.name] = _by_version[handler.name, handler.shape] = handler
     if cls:
-        _by_type[cls] = _added[cls] = kind
+        _by_type[cls] = _added[cls] = handler
 
 
 def handler_for(cls: type) -> TypeHandler | None:
-    kind = _by_type.get(cls)
-    if kind is None and (kind := _added.get(cls) or _derive(cls)):
-        remember(_by_type, cls, kind)
-    return kind
+    handler = _by_type.get(cls)
+    if handler is None and (handler := _added.get(cls) or _derive(cls)):
+        remember(_by_type, cls, handler)
+    return handler
 
 
 def handler_named(name: str) -> TypeHandler | None:
@@ -91,7 +91,7 @@ def handler_named(name: str) -> TypeHandler | None:
     return handler_for(cls) if cls else None
 
 
-def added_kind(name: str, shape: str) -> TypeHandler | None:
+def added_handler(name: str, shape: str) -> TypeHandler | None:
     """Even one that a later `register_type` has replaced."""
     return _by_version.get((name, shape))
 
@@ -99,10 +99,10 @@ def added_kind(name: str, shape: str) -> TypeHandler | None:
 def _derive(cls: Any) -> TypeHandler | None:
     if cls.__module__ == "pydantic.networks" and cls.__name__.endswith(("Url", "Dsn")):
         return TypeHandler(class_name(cls), lambda v: [str(v)], lambda p: cls(p[0]), scalar=True)
-    if (schema := schema_of(cls)) is None or (kind := _FORMS[schema.form](cls)) is None:
+    if (schema := schema_of(cls)) is None or (handler := _FORMS[schema.form](cls)) is None:
         return None
     first_shape = first_format_shape(first_format_fields(cls, schema).values())
-    return dataclasses.replace(kind, shape=schema.shape, cls=cls, schema=schema, first_shape=first_shape)
+    return dataclasses.replace(handler, shape=schema.shape, cls=cls, schema=schema, first_shape=first_shape)
 
 
 def _flag(cls: Any) -> TypeHandler:

@@ -26,7 +26,7 @@ _ABSENT_TTL_BESIDE_A_FUNCTION = 60.0
 
 
 class BatchFunction(CachedFunction):
-    _kind = "batch"
+    _strategy = "batch"
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class BatchFunction(CachedFunction):
         async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
             return await self._read_all(self._engine.asyncio, args, kwargs)
 
-        return self._dress(async_wrapper if self._is_async else wrapper)
+        return self._add_attributes(async_wrapper if self._is_async else wrapper)
 
     def _extras(self, *instance: object) -> dict[str, Callable[..., Any]]:
         extras = super()._extras(*instance)

@@ -53,7 +53,7 @@ class Explanation:
 class CachedFunction:
     """Everything about a cached function but its local hit."""
 
-    _kind = "cached"
+    _strategy = "cached"
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class CachedFunction:
         identity = identify(function, options.name, given, [parameter.name for parameter in keying.keyed])
         meaning = options.version, keying.ignored, *(callable(option) or option for option in given)
         release = release_of(engine.settings, function)
-        fingerprint = *identity.fingerprint, freeze(meaning), release, self._kind
+        fingerprint = *identity.fingerprint, freeze(meaning), release, self._strategy
         source = Source(name, options.copy)
         self._keyspace = keyspace = Keyspace(engine, source, policy, fingerprint, identity, options.shards)
         self._source = keyspace.source
@@ -103,9 +103,10 @@ class CachedFunction:
             wrapper = wrap_stacked(self._function, self._look_up, *parts)
         else:
             wrapper = compile_wrapper(self._keying, *parts)
-        return self._dress(wrapper)
+        return self._add_attributes(wrapper)
 
-    def _dress(self, wrapper: Callable[..., Any]) -> Any:
+    def _add_attributes(self, wrapper: Callable[..., Any]) -> Any:
+        """Make the wrapper look like the function, and give it `invalidate` and the rest."""
         is_class = isinstance(self._function, type)  # Its attributes are for its instances.
         functools.update_wrapper(wrapper, self._function, updated=() if is_class else ("__dict__",))
         vars(wrapper).update(self._extras(), **lru_interface(self._engine, self._source, self._keyspace.name))
@@ -141,7 +142,7 @@ class CachedFunction:
                 raise ConfigError(f"keep_warm needs refresh_ahead on {self._source.name}, such as 0.8")
             key, arguments = self._look_up(instance + args, kwargs)
             call = cast(RefreshableCall, self._call(key, arguments))
-            loader = self._pinned(
+            loader = self._detached_loader(
                 key, arguments, functools.partial(self._function, *instance, *args, **kwargs)
             )
             if self._is_async:
@@ -190,13 +191,13 @@ class CachedFunction:
         call, loader = self._call(key, arguments), given or self._loader(arguments)
         if self._refresher is None:
             return read(self._engine, runtime, call, self._policy, loader)
-        pin = functools.partial(self._pinned, key, arguments, given)
+        detach = functools.partial(self._detached_loader, key, arguments, given)
         return self._refresher.read(
-            runtime, call, loader, pin, self._fallback and functools.partial(self._fallback, arguments)
+            runtime, call, loader, detach, self._fallback and functools.partial(self._fallback, arguments)
         )
 
-    def _pinned(self, key: Hashable, arguments: Arguments, given: Any) -> Callable[[], Any]:
-        """`given` is the call as the caller made it, if a decorator below minds."""
+    def _detached_loader(self, key: Hashable, arguments: Arguments, given: Any) -> Callable[[], Any]:
+        """A loader that may outlive the caller. For a stacked function, `given` is the original call."""
         call = given or self._parameters.call(functools.partial(functools.partial, self._function), arguments)
         return snapshot_arguments(call, key, self._look_up, not self._policy.borrows, self._source.name)
 

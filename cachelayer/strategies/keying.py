@@ -80,6 +80,8 @@ class Keying:
             f"the argument {parameter.name!r} of {self.parameters.function_name}",
             f"If the result doesn't depend on it, add ignore=[{parameter.name!r}]. "
             "Otherwise give its class a __cache_key__ method, or use key=.",
+            # No ignore= here: it would take the sound parts out of the key too.
+            "A __cache_key__ method, or key=, can return just what the result depends on.",
         )
 
     def bind(self, instance: Arguments, args: Arguments, kwargs: dict[str, Any]) -> Arguments:

@@ -39,7 +39,7 @@ class DecoratorOptions:
 def read_options(decorator: Callable[..., Any], given: Mapping[str, Any]) -> DecoratorOptions:
     """`given` has the decorator's arguments by name. It may lack those that the decorator doesn't offer."""
     reject_unknown(given["unknown"], ["ttl", *(decorator.__kwdefaults__ or ())], "option")
-    tags, fallback, cover = given["tags"], given.get("fallback"), _read_stale_policy(given)
+    tags, fallback, stale = given["tags"], given.get("fallback"), _read_stale_policy(given)
     if not isinstance(given["copy"], bool):
         raise ConfigError("copy must be True or False")
     if not isinstance(given["version"], int | str | None):
@@ -47,8 +47,8 @@ def read_options(decorator: Callable[..., Any], given: Mapping[str, Any]) -> Dec
     if not (fallback is None or callable(fallback)):
         raise ConfigError("fallback must be a function of the same arguments, such as lambda: []")
     return DecoratorOptions(
-        _read_policy(given, max(cover.stale_while_revalidate, cover.stale_if_error)),
-        cover,
+        _read_policy(given, max(stale.stale_while_revalidate, stale.stale_if_error)),
+        stale,
         tags if callable(tags) else check_tags(tags),
         given["ignore"],
         given.get("key"),

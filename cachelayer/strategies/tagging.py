@@ -46,7 +46,7 @@ def make_tagger(keying: Keying, tags: Tags) -> Callable[[Arguments], list[str]]:
 
 
 def _by_position(template: str, names: list[str]) -> str:
-    """Permit "user:{user.id}" into "user:{0.id}"."""
+    """Turn "user:{user.id}" into "user:{0.id}"."""
     return re.sub(r"\{\{|\{(\w+)", lambda m: f"{{{names.index(m[1])}" if m[1] in names else m[0], template)
 
 

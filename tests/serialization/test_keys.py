@@ -1,9 +1,11 @@
 """Promise 4: calls share an entry only when they are the same call."""
 
 import copy
+import dataclasses
 import functools
 import inspect
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from decimal import Decimal
 from itertools import count
 from uuid import UUID
 
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -40,6 +43,8 @@ def numbered(cache):
     def decorate(signature, **options):
         numbers = count()
         function = functools.wraps(signature)(lambda *args, **kwargs: next(numbers))
+        function.__signature__ = inspect.signature(signature)
+        del function.__wrapped__  # It stands for a plain function, not for a decorated one.
         return cache.cached(60, **options)(function)
 
     return decorate
@@ -165,10 +170,52 @@ def test_keys_need_not_be_text(cache, other):
         cache.get_many([1, True])
 
 
-@pytest.mark.parametrize("argument", [Session(), [{"a": Session()}], Box(Session()), lambda: 1, iter([])])
+@pytest.mark.parametrize("argument", [Session(), lambda: 1, iter([])])
 def test_an_unkeyable_argument_names_the_parameter_and_the_cure(numbered, argument):
     with pytest.raises(UncacheableArgument, match=r"'db' of .*ignore=\['db'\]"):
         numbered(lambda number, db: None)(1, argument)
+
+
+@dataclasses.dataclass
+class Search:
+    text: str
+
+    def compiled(self):
+        self._pattern = re.compile(self.text)
+        return self
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    inner: object
+
+
+class Private(pydantic.BaseModel):
+    _session: object = pydantic.PrivateAttr(default_factory=Session)
+
+
+class KeyedBySession:
+    def __cache_key__(self):
+        return Session()
+
+
+@pytest.mark.parametrize(
+    ("argument", "fault"),
+    [
+        (Search("a").compiled(), "its attribute '_pattern' has type re.Pattern.*cached_property"),
+        (Slotted(Search("a").compiled()), "its attribute 'inner._pattern' has type re.Pattern"),
+        (Slotted([Session()]), "something in its attribute 'inner' has type .*Session"),
+        (Box(Session()), "its attribute '\\w+' has type .*Session"),
+        (Private(), "its attribute '_session' has type .*Session"),
+        ([{"a": Session()}], "something in it has type .*Session"),
+        ((1, {Session()}), "something in it has type .*Session"),
+        (KeyedBySession(), "something in it has type .*Session"),
+    ],
+)
+def test_a_fault_inside_an_argument_is_named_and_ignore_is_not_advised(numbered, argument, fault):
+    with pytest.raises(UncacheableArgument, match=f"'query' of .*: {fault}.*__cache_key__") as raised:
+        numbered(lambda query: None)(argument)
+    assert "ignore=" not in str(raised.value)
 
 
 def test_an_argument_that_contains_itself(numbered):

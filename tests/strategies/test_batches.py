@@ -16,6 +16,12 @@ def cache(connect, clock):
     return connect("memory://", clock=clock, jitter=0)
 
 
+def test_keywords_and_positions_share_their_entries(open_cache):
+    names = open_cache("memory://").cached_batch(60)(lambda language, ids: dict.fromkeys(ids, language))
+    assert names("en", [1]) == names(ids=[1], language="en") == {1: "en"}
+    assert names.stats().loads == 1
+
+
 def test_other_arguments_are_part_of_each_key(cache):
     asked = []
 
@@ -25,11 +31,7 @@ def test_other_arguments_are_part_of_each_key(cache):
         return dict.fromkeys(user_ids, language)
 
     ids = [UUID(int=1), ("a", 2)]
-    assert (
-        names(object(), "en", iter(ids))
-        == names(None, user_ids=ids, language="en")
-        == dict.fromkeys(ids, "en")
-    )
+    assert names(object(), "en", iter(ids)) == names(None, "en", ids) == dict.fromkeys(ids, "en")
     assert names(None, "nb", ids[:1]) == {ids[0]: "nb"}
     names.invalidate(language="en", user_ids=("a", 2))
     names(None, "en", ids)

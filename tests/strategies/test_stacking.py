@@ -7,7 +7,7 @@ import weakref
 import pydantic
 import pytest
 
-from cachelayer import ConfigError, UncacheableArgument
+from cachelayer import ConfigError
 from tests.support.models import Session
 
 
@@ -51,14 +51,32 @@ def test_a_wrapper_that_adds_a_keyword(cache):
     assert ([row(1), row(2), row(1)], row.stats().loads) == ([1, 2, 1], 2)
 
 
-def test_a_wrapper_that_shifts_the_arguments_is_refused(cache):
+def test_a_wrapper_that_shifts_the_arguments_gives_each_call_its_own_value(cache):
     @cache.cached(60, ignore=["db"])
     @under(lambda function, args, kwargs: function(Session(), *args))
     def row(db, number=0):
         return number
 
-    with pytest.raises(UncacheableArgument, match="above it"):
-        row(1)
+    assert ([row(1), row(2), row(1)], row.stats().loads) == ([1, 2, 1], 2)
+
+
+def test_a_wrapper_that_passes_an_ignored_string_on(cache):
+    @cache.cached(60, ignore=["token"])
+    @under(lambda function, args, kwargs: function(*args, **kwargs))
+    def row(token, number=0):
+        return number
+
+    assert [row("a"), row("a"), row("a", 1), row("b", 1), row("a", number=2), row("b", number=2)] == [
+        0,
+        0,
+        1,
+        1,
+        2,
+        2,
+    ]
+    assert row.stats().loads == 3
+    row.invalidate(number=0)
+    assert row.stats().local_entries == 2
 
 
 def test_a_decorator_above_a_method_does_not_make_invalidate_guess(cache):

@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 from cachelayer.serialization.classes import classes_called, definition_of, exposed, path_of
 from cachelayer.serialization.schemas import Schema, first_format_fields, first_format_shape
-from cachelayer.serialization.types import TypeHandler, added_kind, handler_for, handler_named
+from cachelayer.serialization.types import TypeHandler, added_handler, handler_for, handler_named
 
 _MAX_GUESSES = 500
 _ENUMS = ("enum", "flag")
@@ -44,7 +44,7 @@ class Migration:
         theirs = None
         if isinstance(entry, dict):
             name, theirs = entry[name], Schema(*entry[shape])
-        elif kind := added_kind(name, shape):
+        elif kind := added_handler(name, shape):
             return kind
         kind = handler_named(name) or self._find_elsewhere(name, shape, theirs)
         if kind.schema is None:
