@@ -170,7 +170,7 @@ class Commands:
             state = self._state()
             parts = [part for part in state["parts"] if part["kind"] == "write-behind"]
         else:
-            found = self._journal()._rows.metrics()
+            found = self._journal()._table_cache.metrics()
             state = self._doubts(not any(found.levels.values()))
             parts = [{"kind": found.kind, "name": found.name, "figures": found.levels}]
         lines = [f"{part['name']}: {figures(part)}" for part in parts]

@@ -52,7 +52,7 @@ class Decision(NamedTuple):
     def headers(self) -> dict[str, str]:
         """Return the `X-RateLimit-*` headers for a response, and `Retry-After` if the hit was refused.
 
-        `Retry-After` is never too early. It has some jitter, so that refused clients don't all return together.
+        `Retry-After` is never too early. It has jitter, so that refused clients don't all return together.
         """
         headers = {}
         if self.rule is not None:

@@ -3,7 +3,7 @@
 import multiprocessing
 
 from cachelayer.shared import leases
-from cachelayer.strategies.writing import flusher
+from cachelayer.strategies.writing import saver
 from cachelayer_redis import journal
 
 SHORT_LEASE = 1.5
@@ -26,4 +26,4 @@ def set_leases(seconds):
     """For the rest of this process's life, so call it in a child. `None` keeps the defaults."""
     if seconds is not None:
         leases._RENEW_AFTER *= seconds / leases.LEASE_SECONDS
-        leases.LEASE_SECONDS = flusher.FLUSHER_LEASE_SECONDS = journal.FLUSHER_LEASE_SECONDS = seconds
+        leases.LEASE_SECONDS = saver.FLUSHER_LEASE_SECONDS = journal.FLUSHER_LEASE_SECONDS = seconds

@@ -11,41 +11,21 @@ The flusher skips them, and reviews them in rounds. After each round it gives up
 
 import time
 from collections import deque
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from dataclasses import dataclass, field
 from math import inf
-from typing import Protocol
 
 from cachelayer.backend.journal import JournalEntry, Status
 from cachelayer.logs import OnceAMinute, log
 from cachelayer.strategies.writing import records
 from cachelayer.strategies.writing.failures import describe, is_outage
 from cachelayer.strategies.writing.records import Write
+from cachelayer.strategies.writing.saver import Saver, Writes
 
 _OFFER_SECONDS, _KEEP_SECONDS = 5.0, 3600.0
 _SHORTEST_REST, _LONGEST_REST = 1.0, 60.0
-_STEP_ASIDE = 0.25
+_YIELD_SECONDS = 0.25
 """Longer than a flusher that was refused waits before it asks again."""
-
-Writes = dict[JournalEntry, Write]
-Foreign = dict[JournalEntry, Write | str]
-"""Each one's readable part, or why it has none."""
-
-
-class Saver(Protocol):
-    """The flusher's steps."""
-
-    async def take(self, first: int, count: int) -> list[JournalEntry]: ...
-
-    def read(self, entries: Sequence[JournalEntry]) -> tuple[Writes, Foreign]: ...
-
-    async def save(self, batch: Writes) -> Exception | None: ...
-
-    async def settle(
-        self, batch: Sequence[JournalEntry], saved: bool, done: Sequence[int], error: str | None = None
-    ) -> None: ...
-
-    async def invalidate(self, keys: Sequence[bytes]) -> None: ...
 
 
 @dataclass
@@ -67,11 +47,11 @@ class Handover:
 
     def __init__(self, saver: Saver, name: str, batch_size: int, max_delay: float) -> None:
         self._saver, self._name, self._batch_size, self._max_delay = saver, name, batch_size, max_delay
-        self.next_round, self.aside_until = time.monotonic() + _SHORTEST_REST, 0.0
+        self.next_round, self.yield_until = time.monotonic() + _SHORTEST_REST, 0.0
         self.is_over = False
         self._round: _Round | None = None
         self._began, self._last_write = time.time(), 0.0
-        self._sightings: deque[tuple[float, int]] = deque()
+        self._newest_ids: deque[tuple[float, int]] = deque()
         self._offered = -1
         """Entries up to this id have been on offer for long enough."""
         self._saved_in_part: dict[bytes, int] = {}
@@ -89,7 +69,7 @@ class Handover:
         reviewed, first_unsaved = self._reviewed
         return first_unsaved > newest if reviewed >= newest else None
 
-    async def review(self, status: Status, end: int, aside: Container[bytes]) -> int:
+    async def review(self, status: Status, end: int, retrying: Container[bytes]) -> int:
         """One step of a round, over the entries before `end`. Return where the flusher should go on.
 
         A `take` is settled in one way, so the same entries may take several steps.
@@ -106,7 +86,7 @@ class Handover:
             return end
 
         whole, foreign = saver.read(entries)
-        latest = {entry.key: entry for entry in foreign if entry.key not in aside}
+        latest = {entry.key: entry for entry in foreign if entry.key not in retrying}
         due = [e for e in entries if e.key in latest and saved_to.get(e.key, -1) < e.id <= self._offered]
         unsaved = {latest[entry.key]: foreign[latest[entry.key]] for entry in due}
         saved = [entry for entry in latest.values() if saved_to.get(entry.key) == entry.version]
@@ -123,31 +103,31 @@ class Handover:
         needed_from = {e.key: 0 for e in whole} | {
             e.key: min(saved_to.get(e.key, -1) + 1, e.version) for e in foreign
         }
-        done = [e.id for e in entries if e.key not in aside and e.id < needed_from.get(e.key, inf)]
+        done = [e.id for e in entries if e.key not in retrying and e.id < needed_from.get(e.key, inf)]
         await saver.settle((), False, done)
         this.next_id = entries[-1].id + 1
         this.first_unsaved = min([this.first_unsaved, *(entry.id for entry in due)])
         this.first_pending = min([this.first_pending, *(e.id for e in entries if e.key not in latest)])
         # A write is whole after all if a later one has replaced it, or if its class has been imported.
-        return min([end, *(entry.id for entry in whole if entry.key not in aside)])
+        return min([end, *(entry.id for entry in whole if entry.key not in retrying)])
 
     def _begin_round(self, status: Status) -> _Round:
         now = time.monotonic()
-        self._sightings.append((now, status.newest))
-        while self._sightings and now - self._sightings[0][0] >= _OFFER_SECONDS:
-            _, self._offered = self._sightings.popleft()
+        self._newest_ids.append((now, status.newest))
+        while self._newest_ids and now - self._newest_ids[0][0] >= _OFFER_SECONDS:
+            _, self._offered = self._newest_ids.popleft()
         return _Round(now, self._batch_size)
 
     def _end_round(self, ended: _Round) -> None:
         """A long round is followed by a longer rest, which is for this release's own writes."""
         self._round, now = None, time.monotonic()
-        self.aside_until = now + _STEP_ASIDE
+        self.yield_until = now + _YIELD_SECONDS
         self.next_round = now + max(_SHORTEST_REST, min(4 * (now - ended.began), _LONGEST_REST))
 
     async def _save_in_part(self, this: _Round, writes: Writes) -> None:
         error, batch = await self._saver.save(writes), list(writes)
         await self._saver.settle(batch, False, ())
-        doubt = writes[batch[0]].doubt
+        why_partial = writes[batch[0]].why_partial
         if error is None:
             self._saved_in_part.update((entry.key, entry.version) for entry in batch)
             this.batch_size = min(2 * this.batch_size, self._batch_size)
@@ -156,14 +136,16 @@ class Handover:
                     "%s: writes of another release are saved only in part, as %s. "
                     "They stay in the journal for a process that can read them whole",
                     self._name,
-                    doubt,
+                    why_partial,
                 )
         elif is_outage(error):
             self._end_round(this)
         elif len(batch) > 1:
             this.batch_size = len(batch) // 2
         else:
-            this.errors[batch[0].key] = f"{records.UNREADABLE}: {doubt}. Its part gave {describe(error)}"
+            this.errors[batch[0].key] = (
+                f"{records.UNREADABLE}: {why_partial}. Its part gave {describe(error)}"
+            )
 
     async def _give_up(
         self, entries: list[JournalEntry], saved: list[JournalEntry], unsaved: dict[JournalEntry, str]

@@ -36,7 +36,7 @@ class Migration:
     """Finds the kinds for one record."""
 
     def __init__(self) -> None:
-        self.doubts: set[str] = set()
+        self.partial_reasons: set[str] = set()
         """Why the value may not be all that was written."""
 
     def resolve(self, entry: Any) -> TypeHandler:
@@ -69,7 +69,7 @@ class Migration:
         if len(matches := [kind for kind in here if kind in alike] or here) == 1:
             return matches[0]
         if len(alike) == 1 and not digests:
-            self.doubts.add(f"{_title(name)} is taken to be {_title(alike[0].name)}")
+            self.partial_reasons.add(f"{_title(name)} is taken to be {_title(alike[0].name)}")
             return alike[0]
         if not matches:
             raise Mismatch(f"this process hasn't imported {_title(name)}")
@@ -77,7 +77,7 @@ class Migration:
         definition, *others = {definition_of(kind.cls or object) for kind in matches}
         if others or not definition.is_complete or not matches[0].cls:
             raise Mismatch(problem)
-        self.doubts.add(problem)  # They differ in nothing that we can see.
+        self.partial_reasons.add(problem)  # They differ in nothing that we can see.
         return matches[0]
 
     def _member(self, kind: TypeHandler, theirs: Schema | None, parts: list[Any]) -> Any:
@@ -86,7 +86,7 @@ class Migration:
         if theirs is None or any(ours.get(name, value) != value for name, value in theirs.fields.items()):
             if theirs and theirs.form == "flag":  # It is stored as a number.
                 raise Mismatch(f"the members of {title} have other values here")
-            self.doubts.add(f"the members of {title} may have had other values")
+            self.partial_reasons.add(f"the members of {title} may have had other values")
         try:
             return kind.build(parts)
         except (KeyError, ValueError):
@@ -96,7 +96,7 @@ class Migration:
         ours, title = kind.schema, _title(kind.name)
         assert ours
         if theirs is None and not ours.slots and type(parts[0]) is dict:  # The names are in the value itself.
-            self.doubts.add(f"{title} had other fields")
+            self.partial_reasons.add(f"{title} had other fields")
             theirs = ours._replace(fields={n: ours.fields.get(n, "") for n in parts[0] if n[:1] != "_"})
         if theirs is None or theirs.form in _ENUMS:
             raise Mismatch(f"{title} has other fields here")
@@ -108,15 +108,15 @@ class Migration:
 
         for name, text in theirs.fields.items():
             if name not in ours.fields:
-                self.doubts.add(f"{title} has no field {name!r} here")
+                self.partial_reasons.add(f"{title} has no field {name!r} here")
                 state.pop(name, None)
             elif not set(text.split("|")) <= set(ours.fields[name].split("|")):
-                self.doubts.add(f"the field {name!r} of {title} has another type here")
+                self.partial_reasons.add(f"the field {name!r} of {title} has another type here")
         values = {name: state.pop(name) for name in ours.fields if name in state}
         values = {n: values[n] if n in values else _default(kind, n, values) for n in ours.fields} | state
 
         if extra and not (ours.form == "model" and kind.cls.model_config.get("extra") == "allow"):
-            self.doubts.add(f"{title} takes no extra fields here")
+            self.partial_reasons.add(f"{title} takes no extra fields here")
             extra = {}
         if ours.form == "model":
             return kind.build(_model_parts(kind.cls, values, given, extra, private))

@@ -7,7 +7,7 @@ from cachelayer.backend.journal import Dead
 from cachelayer.errors import UncacheableValue
 from cachelayer.serialization.codec import Codec, Unreadable, written_at
 from cachelayer.strategies.writing.migration import Migration, Mismatch, describe
-from cachelayer.strategies.writing.rows import DELETED
+from cachelayer.strategies.writing.table import DELETED
 
 _FORMAT = b"\x01"
 UNREADABLE = "a write in the journal can't be read here"
@@ -17,7 +17,7 @@ UNREADABLE = "a write in the journal can't be read here"
 class Write(NamedTuple):
     key: Any
     value: Any
-    doubt: str
+    why_partial: str
     """Why it may not be all that another release wrote. Empty if it is whole."""
 
 
@@ -37,7 +37,7 @@ def decode(codec: Codec, name: bytes, record: bytes) -> Write:
     try:
         if record.startswith(_FORMAT):
             key, *value = codec.decode(record[1:], Slot(name, b"", (), 1), resolve=migration.resolve)
-            return Write(key, value[0] if value else DELETED, "; ".join(sorted(migration.doubts)))
+            return Write(key, value[0] if value else DELETED, "; ".join(sorted(migration.partial_reasons)))
     except Unreadable as error:
         if isinstance(error.__cause__, Mismatch):
             why = str(error.__cause__)
@@ -47,7 +47,7 @@ def decode(codec: Codec, name: bytes, record: bytes) -> Write:
 def was_only_unreadable(codec: Codec, letter: Dead) -> bool:
     """Whether a dead letter was given up for being unreadable, and can be read whole here."""
     try:
-        return UNREADABLE in letter.error and not decode(codec, letter.key, letter.record).doubt
+        return UNREADABLE in letter.error and not decode(codec, letter.key, letter.record).why_partial
     except UncacheableValue:
         return False
 

@@ -24,26 +24,39 @@ from cachelayer.errors import BackendUnavailable, ConfigError, LoadTimeout
 from cachelayer.local.entries import Call
 from cachelayer.runtime.load_context import note_do_not_store
 from cachelayer.runtime.runtimes import Runtime
-from cachelayer.strategies.writing.rows import (
+from cachelayer.strategies.writing.callbacks import Callback
+from cachelayer.strategies.writing.table import (
     DELETED,
     AsyncTable,
-    Callback,
     K,
-    Rows,
     RowTags,
-    Shape,
     Table,
+    TableCache,
+    TableConfig,
     V,
-    read_shape,
+    read_table_config,
 )
 
 _SHORTEST_POLL, _LONGEST_POLL = 0.0005, 0.02
 
 
 class WriteThrough(Table[K, V]):
-    """Reads by `load(key)` through the cache, and writes by `save(key, value)` and `delete(key)`.
+    """A cache in front of a table. Each write goes to the database first, and then to the cache.
 
-    Those two must have committed when they return. If they raise, so do `put` and `delete`.
+    Your functions may be `async def`, and then need `.aio`. `save` and `delete` must have ended their
+    transaction when they return or raise.
+
+    Args:
+        cache: The cache that keeps the rows.
+        name: The table's name, the same in every process.
+        load: `load(key)` returns a row from the database, or None if there is none. None is cached too.
+        save: `save(key, value)` writes a row. If it raises, so does `put`.
+        delete: `delete(key)` removes a row. Without it, the `delete` method raises `ConfigError`.
+        ttl: How long a row is cached, such as `"1h"`.
+        tags: A function of the key that returns the row's tags.
+
+    Raises:
+        ConfigError: An argument is wrong.
     """
 
     def __init__(
@@ -57,18 +70,19 @@ class WriteThrough(Table[K, V]):
         ttl: Ttl,
         tags: RowTags = None,
     ) -> None:
-        rows = _Through(
-            read_shape(cache, name, load, ttl, tags),
+        table_cache = _WriteThroughCache(
+            read_table_config(cache, name, load, ttl, tags),
             Callback(save, "save", "key", "value"),
             None if delete is None else Callback(delete, "delete", "key"),
         )
-        super().__init__(rows)
-        self.aio: AsyncTable[K, V] = AsyncTable(rows)
+        super().__init__(table_cache)
+        self.aio: AsyncTable[K, V] = AsyncTable(table_cache)
+        """The same methods, for async code."""
 
 
-class _Through(Rows):
-    def __init__(self, shape: Shape, save: Callback, delete: Callback | None) -> None:
-        super().__init__(shape)
+class _WriteThroughCache(TableCache):
+    def __init__(self, config: TableConfig, save: Callback, delete: Callback | None) -> None:
+        super().__init__(config)
         self._save, self._delete = save, delete
 
     async def fetch(self, runtime: Runtime, call: Call, load: Callable[[], Awaitable[Any]]) -> Any:
@@ -141,11 +155,11 @@ class _Through(Rows):
             return None
 
     def _new_owner(self) -> bytes:
-        """Named like a process of its own, as no lease stands in the way of the process that holds it."""
+        """A lease never blocks the process that holds it. So each writer is named like another process."""
         return self.engine.shared.leases.new_owner().replace(b".", b"-") + b".0"
 
 
 def _write_slot(call: Call) -> Slot:
-    """Under a name that nothing invalidates, since an invalidation ends a lease."""
+    """An invalidation ends a lease, so the write lease has a name that nothing invalidates."""
     name = b"x" + call.key[1:]
     return Slot(name, b"", (name,), 1)

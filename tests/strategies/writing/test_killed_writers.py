@@ -84,7 +84,7 @@ def test_concurrent_writers_leave_cache_and_database_agreeing(request, kind, ope
     assert [writer.join() or writer.exitcode for writer in writers] == [0] * 4
     rows = through(open_cache(arguments[0]), database)
     assert [rows.get(key) for key in range(30)] == [load(database, key) for key in range(30)]
-    assert rows._rows.source.loads < 30
+    assert rows._table_cache.source.loads < 30
 
 
 def test_in_a_deferred_block_nothing_uncommitted_is_cached(open_cache, database):

@@ -63,7 +63,7 @@ def db():
 
 @pytest.fixture
 def behind(db, cleanup, monkeypatch):
-    monkeypatch.setattr("cachelayer.strategies.writing.flusher._FIRST_BACKOFF", 0.001)
+    monkeypatch.setattr("cachelayer.strategies.writing.failures._FIRST_BACKOFF", 0.001)
 
     def behind(cache, **options):
         hooks = {"load": db.get, "save_many": db.save_many, "delete_many": db.delete_many}
@@ -224,7 +224,7 @@ def test_a_loop_that_ends_waits_for_a_save_in_a_thread(open_cache, behind, durab
     ending = start(asyncio.run, main())
     assert cancelled.wait(PATIENCE)
     if is_behind:
-        assert run(rows._rows._journals.blocking.take(b"another", 0, 1)) is None
+        assert run(rows._table_cache.supervisor._journals.blocking.take(b"another", 0, 1)) is None
     else:
         assert rows.get("key") == "old"
     gate.open(), results([ending])
@@ -233,7 +233,7 @@ def test_a_loop_that_ends_waits_for_a_save_in_a_thread(open_cache, behind, durab
 
 def test_closing_from_a_signal_handler_during_a_put_does_not_hang(open_cache, behind, tmp_path, monkeypatch):
     rows = behind(open_cache("memory://", timeout=0.01), journal=f"sqlite:///{tmp_path}/j")
-    monkeypatch.setattr(rows._rows._journals.blocking, "_append", lambda *_: rows.close())
+    monkeypatch.setattr(rows._table_cache.supervisor._journals.blocking, "_append", lambda *_: rows.close())
     with pytest.raises(BackendUnavailable, match="a signal interrupted"):
         rows.put(1, 1)
 
@@ -277,7 +277,7 @@ def test_a_replaced_flusher_repairs_what_it_overwrote(open_cache, behind, durabl
 
 def test_a_write_that_arrives_after_its_timeout_does_not_replace_a_later_one(open_cache, behind, durable, db):
     rows = behind(open_cache(durable.url), background=False)
-    transport, held = rows._rows._journals.blocking._transport, []
+    transport, held = rows._table_cache.supervisor._journals.blocking._transport, []
     rows.put("key", "first")
 
     async def lose(packed, count):

@@ -15,7 +15,7 @@ from cachelayer import BackendUnavailable, CacheError, UncacheableValue, WriteBe
 from cachelayer.backend import run
 from cachelayer.serialization.codec import Codec
 from cachelayer.serialization.types import _by_version
-from cachelayer.strategies.writing import flusher, handover, migration, records
+from cachelayer.strategies.writing import failures, handover, migration, records
 from cachelayer_conformance.races import PATIENCE, eventually
 from tests.support.servers import RedisServer
 
@@ -214,9 +214,9 @@ def db():
 
 @pytest.fixture
 def rows_of(open_cache, durable, journal, db, cleanup, monkeypatch):
-    for name, seconds in {"_OFFER_SECONDS": 0.03, "_SHORTEST_REST": 0.02, "_STEP_ASIDE": 0.01}.items():
+    for name, seconds in {"_OFFER_SECONDS": 0.03, "_SHORTEST_REST": 0.02, "_YIELD_SECONDS": 0.01}.items():
         monkeypatch.setattr(handover, name, seconds)
-    monkeypatch.setattr(flusher, "_FIRST_BACKOFF", 0.001)
+    monkeypatch.setattr(failures, "_FIRST_BACKOFF", 0.001)
 
     def save_many(values):
         if any(row.name == "bad" for row in values.values()):
@@ -303,7 +303,7 @@ def test_a_part_that_the_database_refuses_stays_whole_in_the_journal(rows_of, de
 
 def test_dead_letters_of_the_first_releases_flusher_are_taken_up(rows_of, deploy, db):
     write(rows := rows_of(), deploy(NEW), range(20), currency="EUR")
-    journal = rows._rows._journals.blocking
+    journal = rows._table_cache.supervisor._journals.blocking
     entries = run(journal.take(b"first", 0, 20))
     error = "UncacheableValue: a write in the journal can't be read here: it holds a class that"
     run(journal.settle(b"first", entries, False, [entry.id for entry in entries], error))
@@ -314,8 +314,10 @@ def test_dead_letters_of_the_first_releases_flusher_are_taken_up(rows_of, deploy
 
 def test_another_keys_record_is_never_served(rows_of, deploy, monkeypatch):
     write(rows := rows_of(), deploy(OLD), [1, 2])
-    journal = rows._rows._journals.blocking
-    monkeypatch.setattr(journal, "latest", lambda key, latest=journal.latest: latest(rows._rows.name_of(2)))
+    journal = rows._table_cache.supervisor._journals.blocking
+    monkeypatch.setattr(
+        journal, "latest", lambda key, latest=journal.latest: latest(rows._table_cache.name_of(2))
+    )
     with pytest.raises(BackendUnavailable, match="another key's write"):
         rows.get(1)
 
@@ -336,7 +338,7 @@ def test_a_busy_old_flusher_hands_its_role_to_the_new_release(
     rows_of, deploy, db, durable, namespace, journal, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(handover, "_OFFER_SECONDS", PATIENCE)
-    monkeypatch.setattr(handover, "_STEP_ASIDE", 0.25)
+    monkeypatch.setattr(handover, "_YIELD_SECONDS", 0.25)
 
     def save_many(values):
         db.update(values)
