@@ -21,11 +21,11 @@ from cachelayer.serialization import codec
 from cachelayer.serialization.codec import Codec, Unreadable
 from cachelayer.traffic import WaitingRoom
 from cachelayer.traffic.rules import read_rate
-from cachelayer.web import pages
-from cachelayer.web.clients import Proxies
-from cachelayer.web.gates import RoomGate
-from cachelayer.web.rules import Rules, canonical_query
-from cachelayer.web.visit import Reply
+from cachelayer.web.http import responses
+from cachelayer.web.http.adapter import ResponseParts
+from cachelayer.web.http.key_rules import KeyRules, canonical_query
+from cachelayer.web.middleware.clients import Proxies
+from cachelayer.web.middleware.waiting_room import WaitingRoomPolicy
 from cachelayer_redis.pubsub import PubSub
 from cachelayer_redis.replicas import HighWaterMark
 
@@ -152,7 +152,9 @@ def test_durations_sizes_and_rates(text):
 @often
 @given(st.data())
 def test_passes(data):
-    gate = RoomGate(WaitingRoom(Cache("memory://"), "sale", capacity=1), "a secret for the tests", (), None)
+    gate = WaitingRoomPolicy(
+        WaitingRoom(Cache("memory://"), "sale", capacity=1), "a secret for the tests", (), None
+    )
 
     def arrive(cookie):
         arrival = SimpleNamespace(header={"cookie": cookie}.get, request={}, is_secure=False)
@@ -173,16 +175,16 @@ def test_passes(data):
 )
 def test_headers_and_queries(text):
     rules, headers = (
-        Rules(None, (), (), False),
+        KeyRules(None, (), (), False),
         [(name, text) for name in ("Cache-Control", "Expires", "ETag")],
     )
     with only():
         query = canonical_query(text, rules.any_query)
         assert query == canonical_query(query, rules.any_query) and query.isascii()
-        assert isinstance(rules.sift_cookies(text)[0], str)
+        assert isinstance(rules.select_cookies(text)[0], str)
         assert Proxies(["10.0.0.0/8"]).client("10.0.0.1", text).isascii()
         for some in (headers, headers[1:]):
-            assert isinstance(pages.why_not_kept(Reply(200, some, b""), 1, False), str | None)
+            assert isinstance(responses.why_not_kept(ResponseParts(200, some, b""), 1, False), str | None)
             assert isinstance(
-                pages.is_unchanged(some, SimpleNamespace(header={"if-modified-since": text}.get)), bool
+                responses.is_unchanged(some, SimpleNamespace(header={"if-modified-since": text}.get)), bool
             )

@@ -1,4 +1,7 @@
-"""Caching whole views. One policy, starting at `view.py`, and an adapter module for each framework."""
+"""Cached views, rate limits and the waiting room for web apps.
+
+Import from the module for your framework or server: `django`, `fastapi`, `flask`, `asgi` or `wsgi`.
+"""
 
 from cachelayer.web.robots import robots_txt
 

@@ -5,20 +5,22 @@ from typing import Any, Unpack
 
 from cachelayer.cache import Cache
 from cachelayer.traffic import Place, RateLimiter, WaitingRoom
-from cachelayer.web.clients import id_of
-from cachelayer.web.gates import Arrival, Gate, LimitGate, RoomGate
-from cachelayer.web.limiting import AnyRules, LimitOptions
-from cachelayer.web.pages import with_added
-from cachelayer.web.routes import route_of
-from cachelayer.web.scope import header_in
-from cachelayer.web.visit import Headers, Reply
+from cachelayer.web.http.adapter import Headers, RequestAdapter, ResponseParts
+from cachelayer.web.http.responses import with_added
+from cachelayer.web.http.scope import header_in
+from cachelayer.web.middleware.clients import id_of
+from cachelayer.web.middleware.limits import AnyRules, LimitOptions
+from cachelayer.web.middleware.policy import MiddlewarePolicy
+from cachelayer.web.middleware.rate_limit import RateLimitPolicy
+from cachelayer.web.middleware.routes import route_of
+from cachelayer.web.middleware.waiting_room import WaitingRoomPolicy
 
 __all__ = ["RateLimitMiddleware", "WaitingRoomMiddleware"]
 
 App = Callable[[Any, Any, Any], Awaitable[None]]
 
 
-class _Arrival(Arrival):
+class _Adapter(RequestAdapter):
     def __init__(self, scope: Any, app: App) -> None:
         self.request, self._app, self.is_secure = scope, app, scope.get("scheme") in ("https", "wss")
         self.path = scope["path"].removeprefix(scope.get("root_path", ""))
@@ -26,7 +28,7 @@ class _Arrival(Arrival):
     def header(self, name: str) -> str | None:
         return header_in(self.request["headers"], name)
 
-    def look_up(self, fact: str) -> object:
+    def peer_address(self) -> object:
         return (self.request.get("client") or [None])[0]
 
     async def user_id(self) -> object:
@@ -37,20 +39,20 @@ class _Arrival(Arrival):
 
 
 class _Middleware:
-    def __init__(self, app: App, gate: Gate) -> None:
-        self.app, self._gate = app, gate
+    def __init__(self, app: App, policy: MiddlewarePolicy) -> None:
+        self.app, self._policy = app, policy
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        gate = self._gate
-        if scope["type"] == "lifespan" or gate.exempts((arrival := _Arrival(scope, self.app)).path):
+        policy = self._policy
+        if scope["type"] == "lifespan" or policy.exempts((adapter := _Adapter(scope, self.app)).path):
             return await self.app(scope, receive, send)
-        result = await gate.admit(gate.engine.asyncio, arrival)
+        result = await policy.admit(policy.engine.asyncio, adapter)
         if scope["type"] == "websocket":  # Only its opening counts.
-            if isinstance(result, Reply):
+            if isinstance(result, ResponseParts):
                 return await send({"type": "websocket.close", "code": 1013})  # type: ignore[no-any-return]
-            gate.leave()
+            policy.leave()
             return await self.app(scope, receive, send)
-        if isinstance(result, Reply):
+        if isinstance(result, ResponseParts):
             await send(
                 {"type": "http.response.start", "status": result.status, "headers": _encoded(result.headers)}
             )
@@ -68,7 +70,7 @@ class _Middleware:
         try:
             await self.app(scope, receive, send_with_headers if result else send)
         finally:
-            gate.leave()
+            policy.leave()
 
 
 class RateLimitMiddleware(_Middleware):
@@ -84,7 +86,7 @@ class RateLimitMiddleware(_Middleware):
         exempt: Iterable[str] = (),
         **options: Unpack[LimitOptions],
     ) -> None:
-        super().__init__(app, LimitGate(where, rules, max_in_flight, exempt, options))
+        super().__init__(app, RateLimitPolicy(where, rules, max_in_flight, exempt, options))
 
 
 class WaitingRoomMiddleware(_Middleware):
@@ -99,7 +101,7 @@ class WaitingRoomMiddleware(_Middleware):
         exempt: Iterable[str] = (),
         page: Callable[[Place], str] | None = None,
     ) -> None:
-        super().__init__(app, RoomGate(room, secret, exempt, page))
+        super().__init__(app, WaitingRoomPolicy(room, secret, exempt, page))
 
 
 def _encoded(headers: Headers) -> list[tuple[bytes, bytes]]:

@@ -12,7 +12,7 @@ from cachelayer.errors import ConfigError
 from cachelayer.runtime.runtimes import Runtime
 from cachelayer.serialization.classes import module_name
 from cachelayer.strategies.options import is_async
-from cachelayer.web.visit import Visit
+from cachelayer.web.http.adapter import ViewAdapter
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -21,28 +21,33 @@ C = TypeVar("C", bound=type)
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Server(Protocol):
+class Interceptor(Protocol):
     """Stands between the framework and one view."""
 
     engine: Engine
 
     async def serve(
-        self, runtime: Runtime, visit: Visit, view: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+        self,
+        runtime: Runtime,
+        adapter: ViewAdapter,
+        view: Callable[..., Any],
+        args: Any,
+        kwargs: dict[str, Any],
     ) -> Any: ...
 
     def extras(self, is_async: bool) -> dict[str, Any]:
         """What the decorated view gains."""
 
 
-class Recipe(NamedTuple):
-    make: Callable[[Callable[..., Any], str, bool], Server]
+class DecoratorSpec(NamedTuple):
+    make: Callable[[Callable[..., Any], str, bool], Interceptor]
     """From the view, its name, and whether it is called without its `self`."""
     handlers: tuple[tuple[str, ...], ...]
     """Of a class, the methods of the first group that it has."""
-    must_follow_guards: bool
+    is_cache: bool
 
 
-Wrap = Callable[[Server, Callable[..., Any]], Callable[..., Any]]
+Wrap = Callable[[Interceptor, Callable[..., Any]], Callable[..., Any]]
 passing_results_on: WeakSet[object] = WeakSet()
 """The wrappers that return what their view returns."""
 
@@ -63,12 +68,12 @@ class ViewDecorator(Protocol):
     def __call__(self, view: Callable[P, R], /) -> CachedView[P, R]: ...
 
 
-def decorate(recipe: Recipe, wrap: Wrap, target: Any, name: str | None = None) -> Any:
+def decorate(spec: DecoratorSpec, wrap: Wrap, target: Any, name: str | None = None) -> Any:
     if isinstance(target, type):
-        for names in recipe.handlers:
+        for names in spec.handlers:
             if found := [handler for handler in names if hasattr(target, handler)]:
                 for handler in found:
-                    wrapper = decorate(recipe, wrap, getattr(target, handler), f"{name_of(target)}.{handler}")
+                    wrapper = decorate(spec, wrap, getattr(target, handler), f"{name_of(target)}.{handler}")
                     setattr(target, handler, wrapper)
                 return target
         raise ConfigError(f"{target.__name__} has no get method")
@@ -76,12 +81,12 @@ def decorate(recipe: Recipe, wrap: Wrap, target: Any, name: str | None = None) -
         raise ConfigError(f"this decorator goes directly on a view, not on a {type(target).__name__}")
     if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
         raise ConfigError(f"{name_of(target)} is a generator: have it return a streaming response")
-    view = recipe.make(target, name or name_of(getattr(target, "view_class", target)), False)
+    view = spec.make(target, name or name_of(getattr(target, "view_class", target)), False)
     wrapper = wrap(view, target)
     own = dict(vars(wrapper))
     functools.update_wrapper(wrapper, target)
     vars(wrapper).update(own, **view.extras(is_async(target)))
-    if not recipe.must_follow_guards:
+    if not spec.is_cache:
         passing_results_on.add(wrapper)
     return wrapper
 

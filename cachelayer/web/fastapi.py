@@ -21,17 +21,25 @@ from cachelayer.cache import Cache
 from cachelayer.core.policy import Ttl
 from cachelayer.strategies.options import is_async
 from cachelayer.traffic import RateLimiter
-from cachelayer.web import fastapi_routes as routes
-from cachelayer.web.clients import id_of
-from cachelayer.web.decorating import F, Server, ViewDecorator, decorate
-from cachelayer.web.limiting import AnyRules, LimitOptions, limiting
-from cachelayer.web.options import ViewOptions
-from cachelayer.web.pages import add_headers, overrides_private
-from cachelayer.web.rules import canonical_query
-from cachelayer.web.scope import header_in, watched_scope
-from cachelayer.web.view import caching
-from cachelayer.web.visit import Headers, Reply, Visit
-from cachelayer.web.watching import ABSENT, ADDRESS, HEADERS, QUERY, SESSION, Watch, disguised
+from cachelayer.web.adapters import fastapi_internals as internals
+from cachelayer.web.decorating import F, Interceptor, ViewDecorator, decorate
+from cachelayer.web.http.adapter import Headers, ResponseParts, ViewAdapter
+from cachelayer.web.http.key_rules import canonical_query
+from cachelayer.web.http.responses import add_headers, overrides_private
+from cachelayer.web.http.scope import header_in, tracked_scope
+from cachelayer.web.http.tracking import (
+    ABSENT,
+    ADDRESS,
+    HEADERS,
+    QUERY,
+    SESSION,
+    Tracker,
+    tracking_attributes,
+)
+from cachelayer.web.middleware.clients import id_of
+from cachelayer.web.middleware.limits import AnyRules, LimitOptions, limiting
+from cachelayer.web.pages.options import ViewOptions
+from cachelayer.web.pages.view import caching
 
 __all__ = ["cached_view", "rate_limit"]
 
@@ -54,9 +62,9 @@ def rate_limit(
     return partial(decorate, limiting(where, rules, options), _wrap)
 
 
-def _wrap(view: Server, function: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap(view: Interceptor, function: Callable[..., Any]) -> Callable[..., Any]:
     """The wrapper is async even for a sync view, so that hits and waiters take no thread."""
-    blocks, (signature, names) = not is_async(function), routes.asking_for(function, _ADDED)
+    blocks, (signature, names) = not is_async(function), internals.asking_for(function, _ADDED)
     request_name, response_name = names
     added = signature.parameters.keys() - inspect.signature(function).parameters.keys()
 
@@ -66,9 +74,9 @@ def _wrap(view: Server, function: Callable[..., Any]) -> Callable[..., Any]:
         request = request or next((each for each in args if isinstance(each, Request)), None)
         if request is None or (injected is None and "fastapi_inner_astack" in request.scope):
             return await _call(partial(function, *args, **kwargs), blocks)  # By other code, not by a router.
-        visit = _Visit(request, injected, blocks)
-        visit.instance = args[0] if args and isinstance(args[0], HTTPEndpoint) else kwargs.get("self")
-        return await view.serve(view.engine.asyncio, visit, function, args, kwargs)
+        adapter = StarletteAdapter(request, injected, blocks)
+        adapter.instance = args[0] if args and isinstance(args[0], HTTPEndpoint) else kwargs.get("self")
+        return await view.serve(view.engine.asyncio, adapter, function, args, kwargs)
 
     endpoint.__signature__ = signature  # type: ignore[attr-defined]
     return endpoint
@@ -90,9 +98,9 @@ def _encoded(header: tuple[str, str]) -> tuple[bytes, bytes]:
 
 
 class _Headers(RequestHeaders):
-    def __init__(self, scope: Any, whole: Any, watch: Watch) -> None:
+    def __init__(self, scope: Any, whole: Any, tracker: Tracker) -> None:
         self._shown, self._whole = RequestHeaders(raw=scope["headers"]), RequestHeaders(raw=list(whole))
-        self._watch = watch
+        self._watch = tracker
 
     @property
     def _list(self) -> list[tuple[bytes, bytes]]:  # type: ignore[override]
@@ -117,15 +125,15 @@ class _Headers(RequestHeaders):
 class _InjectedHeaders(MutableHeaders):
     """A dependency may have set one that the view reads back."""
 
-    watch: Watch
+    tracker: Tracker
 
     def __getitem__(self, key: str) -> str:
-        self.watch.note(f"response:{key.lower()}")
+        self.tracker.note(f"response:{key.lower()}")
         return super().__getitem__(key)
 
 
-class _Visit(Visit):
-    plumbing = HTTPConnection, Response, BackgroundTasks, *routes.PLUMBING
+class StarletteAdapter(ViewAdapter):
+    framework_types = HTTPConnection, Response, BackgroundTasks, *internals.FRAMEWORK_TYPES
     usual_attributes = ("scope", "receive", "send", "_allowed_methods")
     _other_attributes: tuple[dict[str, Any], ...] = ()
     _is_tracking = False
@@ -139,9 +147,15 @@ class _Visit(Visit):
         self._from_dependencies = list(injected.raw_headers) if injected else []
         settled = [header for header in self._from_dependencies if _is_for_the_cache(header[0])]
         status = injected and injected.status_code
-        self.place = scope.get("scheme"), scope.get("root_path"), self.path, status and int(status), *settled
+        self.base_key = (
+            scope.get("scheme"),
+            scope.get("root_path"),
+            self.path,
+            status and int(status),
+            *settled,
+        )
         if injected:
-            self.declared_query = routes.declared_query(scope)
+            self.declared_query = internals.declared_query(scope)
         if "user" in scope and getattr(scope["user"], "is_authenticated", scope["user"] is not None):
             self.identity = scope["user"]
         self.app = app = scope.get("app")
@@ -154,10 +168,10 @@ class _Visit(Visit):
         return id_of(self._scope.get("user") or self._scope.get("state", {}).get("user"))
 
     def route(self) -> str:
-        return self._scope.get("root_path", "") + getattr(routes.route_in(self._scope), "path", "")  # type: ignore[no-any-return]
+        return self._scope.get("root_path", "") + getattr(internals.route_in(self._scope), "path", "")  # type: ignore[no-any-return]
 
     def app_parts(self) -> Iterable[object]:
-        return routes.app_parts(self._scope, self.rules) if isinstance(self.app, Starlette) else ()
+        return internals.app_parts(self._scope, self.rules) if isinstance(self.app, Starlette) else ()
 
     def may_be_counter(self, setting: object) -> bool:
         return type(setting) is int
@@ -171,74 +185,74 @@ class _Visit(Visit):
             self._other_attributes += (vars(value),)
         return is_this_request
 
-    def look_up(self, fact: str) -> object:
-        scope, (kind, _, name) = self._scope, fact.partition(".")
+    def look_up(self, dependency: str) -> object:
+        scope, (kind, _, name) = self._scope, dependency.partition(".")
         if kind == "request":
             found = [each.get(name, ABSENT) for each in (self._attributes, *self._other_attributes)]
             return found if self._other_attributes else found[0]
         if kind in ("state", "scope"):
             return (scope if kind == "scope" else scope.get("state", {})).get(name, ABSENT)
-        if fact.startswith("response:"):
-            return RequestHeaders(raw=self._from_dependencies).getlist(fact[9:])
-        if fact == QUERY:
+        if dependency.startswith("response:"):
+            return RequestHeaders(raw=self._from_dependencies).getlist(dependency[9:])
+        if dependency == QUERY:
             return canonical_query(self.query, self.rules.any_query)
-        if fact == SESSION:
+        if dependency == SESSION:
             with suppress(Exception):  # Some raise until the view has loaded them.
                 return dict(Request(scope).session)
             return ABSENT
-        if fact == ADDRESS:
+        if dependency == ADDRESS:
             return (scope.get("client") or [None])[0]
-        return Request(scope).cookies.get(fact.removeprefix("cookie:"))
+        return Request(scope).cookies.get(dependency.removeprefix("cookie:"))
 
     @contextmanager
-    def watching(self, watch: Watch) -> Iterator[None]:
-        request, state = self.request, watch.state(self._scope.setdefault("state", {}), "state.")
-        is_guessed = self.declared_query is not None and not watch.rules.named_query
-        wider_query = canonical_query(self.query, watch.rules.any_query) if is_guessed else None
-        scope = watched_scope(self._scope, watch, wider_query, state=state)
+    def tracking(self, tracker: Tracker) -> Iterator[None]:
+        request, state = self.request, tracker.state(self._scope.setdefault("state", {}), "state.")
+        is_guessed = self.declared_query is not None and not tracker.rules.named_query
+        wider_query = canonical_query(self.query, tracker.rules.any_query) if is_guessed else None
+        scope = tracked_scope(self._scope, tracker, wider_query, state=state)
         shown = {
             "scope": scope,
-            "_headers": _Headers(scope, self.headers, watch),
-            "_cookies": watch.cookies(request.cookies),
+            "_headers": _Headers(scope, self.headers, tracker),
+            "_cookies": tracker.cookies(request.cookies),
         }
 
         def ask(name: str) -> bool:
-            return watch.note(f"request.{name}")
+            return tracker.note(f"request.{name}")
 
         endpoint = vars(self.instance) if isinstance(self.instance, HTTPEndpoint) else {}
         endpoint["scope"] = scope
         if self._injected:
             self._injected._headers = headers = _InjectedHeaders(raw=self._injected.raw_headers)
-            headers.watch = watch
+            headers.tracker = tracker
         try:
             with ExitStack() as stack:
                 self._is_tracking = True
                 for each in (request, *self.other_requests):
-                    stack.enter_context(disguised(each, shown, _PLAIN, _DERIVED.__contains__, ask))
+                    stack.enter_context(tracking_attributes(each, shown, _PLAIN, _DERIVED.__contains__, ask))
                 yield
         finally:
             endpoint["scope"] = self._scope
             if self._injected and "set-cookie" in self._injected.headers:
-                watch.sign = "set-cookie"
+                tracker.private_reason = "set-cookie"
             state.write_back()
             scope.write_back()
 
     async def call(self, view: Callable[[], Any]) -> Any:
         return await _call(view, self._blocks)
 
-    async def loading(self, work: Callable[[], Any]) -> Any:
+    async def run_query(self, work: Callable[[], Any]) -> Any:
         return await _call(work, self._blocks)
 
     async def render(self, view: Callable[[], Any]) -> Any:
         self._takes_injected = False
         if self._injected is None:
             return await self.call(view)
-        response, self._takes_injected = await routes.respond(
+        response, self._takes_injected = await internals.respond(
             Request(self._scope), self._injected, view, self._blocks
         )
         return response
 
-    def take_apart(self, response: Response) -> Reply:
+    def parts_of(self, response: Response) -> ResponseParts:
         """Dependencies run for every request, so of their headers only the view's removals are kept."""
         raw, removed = list(response.raw_headers), []
         for header in self._from_dependencies if self._takes_injected else ():
@@ -249,7 +263,7 @@ class _Visit(Visit):
         headers = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in raw]
         body = bytes(response.body) if hasattr(response, "body") else None
         extras = (("removed", tuple(removed)),) if self._takes_injected else ()
-        return Reply(int(response.status_code), headers, body, extras)
+        return ResponseParts(int(response.status_code), headers, body, extras)
 
     def build(self, status: int, headers: Headers, body: bytes, extras: Any, own: Any) -> Any:
         response = Response.__new__(Response)

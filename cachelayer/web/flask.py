@@ -23,18 +23,18 @@ from cachelayer.cache import Cache
 from cachelayer.core.policy import Ttl
 from cachelayer.strategies.options import is_async
 from cachelayer.traffic import RateLimiter
-from cachelayer.web.app_fingerprint import added_attributes
-from cachelayer.web.clients import id_of
-from cachelayer.web.decorating import F, Server, ViewDecorator, decorate, passing_results_on
-from cachelayer.web.environ import EnvironVisit
-from cachelayer.web.flask_data import Unfinished, finish, unfinished, unpacked
-from cachelayer.web.limiting import AnyRules, LimitOptions, limiting
-from cachelayer.web.options import ViewOptions
-from cachelayer.web.pages import add_headers
-from cachelayer.web.portraits import portrait
-from cachelayer.web.view import caching
-from cachelayer.web.visit import Headers, Reply
-from cachelayer.web.watching import ABSENT, ADDRESS, SESSION, Watch, Watched, disguised
+from cachelayer.web.adapters.flask_data import Unfinished, finish, unfinished, unpacked
+from cachelayer.web.decorating import F, Interceptor, ViewDecorator, decorate, passing_results_on
+from cachelayer.web.fingerprints.configuration import added_attributes
+from cachelayer.web.fingerprints.objects import fingerprint_of
+from cachelayer.web.http.adapter import Headers, ResponseParts
+from cachelayer.web.http.environ import EnvironAdapter
+from cachelayer.web.http.responses import add_headers
+from cachelayer.web.http.tracking import ABSENT, ADDRESS, SESSION, TrackedDict, Tracker, tracking_attributes
+from cachelayer.web.middleware.clients import id_of
+from cachelayer.web.middleware.limits import AnyRules, LimitOptions, limiting
+from cachelayer.web.pages.options import ViewOptions
+from cachelayer.web.pages.view import caching
 
 __all__ = ["cached_view", "rate_limit"]
 
@@ -55,13 +55,13 @@ def rate_limit(
     return partial(decorate, limiting(where, rules, options), _wrap)
 
 
-def _wrap(view: Server, function: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap(view: Interceptor, function: Callable[..., Any]) -> Callable[..., Any]:
     def blocking(*args: Any, **kwargs: Any) -> Any:
-        visit = _Visit(wrapper)
+        adapter = FlaskAdapter(wrapper)
         instance = getattr(function, "__self__", args[0] if args else None)
         if isinstance(instance, ClassBasedView) and instance.init_every_request:
-            visit.instance = instance
-        return run(view.serve(view.engine.blocking, visit, function, args, kwargs))
+            adapter.instance = instance
+        return run(view.serve(view.engine.blocking, adapter, function, args, kwargs))
 
     async def awaited(*args: Any, **kwargs: Any) -> Any:
         """Flask makes an event loop for each request, on which no connection would last."""
@@ -73,14 +73,14 @@ def _wrap(view: Server, function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-class _Cookies(Watched, ImmutableMultiDict[str, str]):  # type: ignore[misc]
+class _Cookies(TrackedDict, ImmutableMultiDict[str, str]):  # type: ignore[misc]
     def getlist(self, key: str, type: Any = None) -> Any:
         self._admit(key)
         return super().getlist(key, type)
 
 
 class _Headers(EnvironHeaders):
-    def __init__(self, environ: Watched, show_all: Callable[[], None]) -> None:
+    def __init__(self, environ: TrackedDict, show_all: Callable[[], None]) -> None:
         super().__init__(environ)
         self._show_all = show_all
 
@@ -92,7 +92,7 @@ class _Headers(EnvironHeaders):
         return super().__iter__()
 
 
-class _Visit(EnvironVisit):
+class FlaskAdapter(EnvironAdapter):
     usual_attributes = ("api", "mediatypes")  # Flask-RESTX's and Flask-RESTful's.
 
     def __init__(self, wrapper: object) -> None:
@@ -108,8 +108,8 @@ class _Visit(EnvironVisit):
             parse_qsl(self.query, True)
         ):
             self._changed["args"] = given
-        changes = portrait(list(given.lists())) if self._changed else None
-        self.place = request.scheme, self.server(), request.root_path, request.path, changes
+        changes = fingerprint_of(list(given.lists())) if self._changed else None
+        self.base_key = request.scheme, self.server(), request.root_path, request.path, changes
         self._has_logins = hasattr(self.app, "login_manager")
         if self._has_logins and getattr(user := self._g.get(_LOGIN), "is_authenticated", False):
             self.identity = user
@@ -156,34 +156,34 @@ class _Visit(EnvironVisit):
     def _g(self) -> dict[str, Any]:
         return vars(app_ctx.g)
 
-    def look_up(self, fact: str) -> object:
-        kind, _, name = fact.partition(".")
+    def look_up(self, dependency: str) -> object:
+        kind, _, name = dependency.partition(".")
         if kind == "g":
             if name == _LOGIN and self._has_logins and name not in self._g:
                 sys.modules["flask_login"].current_user._get_current_object()
             return self._g.get(name, ABSENT)
         if kind == "request":
             return self._attributes.get(name, ABSENT)
-        if fact == SESSION:
+        if dependency == SESSION:
             return [dict(self._context.session), getattr(self.session, "sid", None) if self.session else None]
-        if fact.startswith("cookie:"):
-            return self._cookies.getlist(fact[7:])
-        return self._attributes["remote_addr"] if fact == ADDRESS else super().look_up(fact)
+        if dependency.startswith("cookie:"):
+            return self._cookies.getlist(dependency[7:])
+        return self._attributes["remote_addr"] if dependency == ADDRESS else super().look_up(dependency)
 
     @contextmanager
-    def watching(self, watch: Watch) -> Iterator[None]:
+    def tracking(self, tracker: Tracker) -> Iterator[None]:
         request, context, g = self.request, self._context, app_ctx.g
         cls, callbacks = type(request), len(context._after_request_functions)
         lazy = {}
-        if watch.rules.public and (user := self._g.get(_LOGIN)):  # Few templates look at the user they get.
-            lazy[_LOGIN] = LocalProxy(lambda: watch.note(f"g.{_LOGIN}") and user)
-        environ, state = self.watched_environ(watch), watch.state(self._g, "g.", **lazy)
+        if tracker.rules.public and (user := self._g.get(_LOGIN)):  # Few templates look at the user they get.
+            lazy[_LOGIN] = LocalProxy(lambda: tracker.note(f"g.{_LOGIN}") and user)
+        environ, state = self.tracked_environ(tracker), tracker.state(self._g, "g.", **lazy)
         shown = {
             "environ": environ,
-            "headers": _Headers(environ, partial(self.show_all_headers, environ, watch)),
-            "cookies": watch.cookies(self._cookies, _Cookies),
+            "headers": _Headers(environ, partial(self.show_all_headers, environ, tracker)),
+            "cookies": tracker.cookies(self._cookies, _Cookies),
             "method": "GET",
-            "query_string": watch.query.encode(),
+            "query_string": tracker.query.encode(),
             **self._changed,
         }
 
@@ -191,18 +191,18 @@ class _Visit(EnvironVisit):
             return isinstance(getattr(cls, name, None), cached_property)
 
         def ask(name: str) -> bool:
-            return watch.note(ADDRESS if name == "remote_addr" else f"request.{name}")
+            return tracker.note(ADDRESS if name == "remote_addr" else f"request.{name}")
 
         object.__setattr__(g, "__dict__", state)
         try:
-            with disguised(request, shown, _PLAIN, is_derived, ask):
+            with tracking_attributes(request, shown, _PLAIN, is_derived, ask):
                 yield
         finally:
             object.__setattr__(g, "__dict__", self._g)
             if any("csrf" in name for name in state.keys()):  # noqa: SIM118
-                watch.sign = "csrf-token"
+                tracker.private_reason = "csrf-token"
             if len(context._after_request_functions) > callbacks:
-                watch.sign = "after-this-request"
+                tracker.private_reason = "after-this-request"
             state.write_back()
             environ.write_back()
 
@@ -217,15 +217,15 @@ class _Visit(EnvironVisit):
             outermost = vars(outermost)["__wrapped__"]
         return self.app.make_response(result) if outermost is self._wrapper else unfinished(self.app, result)
 
-    def take_apart(self, response: Response) -> Reply:
+    def parts_of(self, response: Response) -> ResponseParts:
         headers = response.headers.to_wsgi_list()
         if isinstance(response, Unfinished):
-            return Reply(
+            return ResponseParts(
                 response.status_code, headers, response.packed(), (("status", None),), is_final=False
             )
         is_whole = response.is_sequence and not response.direct_passthrough
         body = response.get_data() if is_whole else None
-        return Reply(response.status_code, headers, body, (("status", response.status),))
+        return ResponseParts(response.status_code, headers, body, (("status", response.status),))
 
     def build(self, status: int, headers: Headers, body: bytes, extras: Any, own: Any) -> Any:
         status_line = extras[0][1] if extras and status != 304 else status

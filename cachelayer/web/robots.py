@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from urllib.parse import quote
 
 from cachelayer.errors import ConfigError
-from cachelayer.web.rules import read_names
+from cachelayer.web.http.key_rules import read_names
 
 
 def robots_txt(

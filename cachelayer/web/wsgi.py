@@ -8,17 +8,19 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from cachelayer.backend import run
 from cachelayer.cache import Cache
 from cachelayer.traffic import Place, RateLimiter, WaitingRoom
-from cachelayer.web.environ import header_in
-from cachelayer.web.gates import Arrival, Gate, LimitGate, RoomGate
-from cachelayer.web.limiting import AnyRules, LimitOptions
-from cachelayer.web.pages import with_added
-from cachelayer.web.routes import route_of
-from cachelayer.web.visit import Reply
+from cachelayer.web.http.adapter import RequestAdapter, ResponseParts
+from cachelayer.web.http.environ import header_in
+from cachelayer.web.http.responses import with_added
+from cachelayer.web.middleware.limits import AnyRules, LimitOptions
+from cachelayer.web.middleware.policy import MiddlewarePolicy
+from cachelayer.web.middleware.rate_limit import RateLimitPolicy
+from cachelayer.web.middleware.routes import route_of
+from cachelayer.web.middleware.waiting_room import WaitingRoomPolicy
 
 __all__ = ["RateLimitMiddleware", "WaitingRoomMiddleware"]
 
 
-class _Arrival(Arrival):
+class _Adapter(RequestAdapter):
     def __init__(self, environ: WSGIEnvironment, app: WSGIApplication) -> None:
         self.request, self._app, self.is_secure = environ, app, environ.get("wsgi.url_scheme") == "https"
         self.path = environ.get("PATH_INFO", "").encode("latin-1", "replace").decode(errors="replace")
@@ -26,7 +28,7 @@ class _Arrival(Arrival):
     def header(self, name: str) -> str | None:
         return header_in(self.request, name)
 
-    def look_up(self, fact: str) -> object:
+    def peer_address(self) -> object:
         return self.request.get("REMOTE_ADDR")
 
     async def user_id(self) -> object:
@@ -60,15 +62,15 @@ class _Body:
 
 
 class _Middleware:
-    def __init__(self, app: WSGIApplication, gate: Gate) -> None:
-        self.app, self._gate = app, gate
+    def __init__(self, app: WSGIApplication, policy: MiddlewarePolicy) -> None:
+        self.app, self._policy = app, policy
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        gate, arrival = self._gate, _Arrival(environ, self.app)
-        if gate.exempts(arrival.path):
+        policy, adapter = self._policy, _Adapter(environ, self.app)
+        if policy.exempts(adapter.path):
             return self.app(environ, start_response)
-        result = run(gate.admit(gate.engine.blocking, arrival))
-        if isinstance(result, Reply):
+        result = run(policy.admit(policy.engine.blocking, adapter))
+        if isinstance(result, ResponseParts):
             start_response(f"{result.status} {HTTPStatus(result.status).phrase}", list(result.headers))
             return [] if environ["REQUEST_METHOD"] == "HEAD" else [result.body or b""]
 
@@ -78,9 +80,9 @@ class _Middleware:
         try:
             chunks = self.app(environ, start_with_headers)
         except BaseException:
-            gate.leave()
+            policy.leave()
             raise
-        return _Body(chunks, gate.leave) if gate.counts_requests else chunks
+        return _Body(chunks, policy.leave) if policy.counts_requests else chunks
 
 
 class RateLimitMiddleware(_Middleware):
@@ -96,7 +98,7 @@ class RateLimitMiddleware(_Middleware):
         exempt: Iterable[str] = (),
         **options: Unpack[LimitOptions],
     ) -> None:
-        super().__init__(app, LimitGate(where, rules, max_in_flight, exempt, options))
+        super().__init__(app, RateLimitPolicy(where, rules, max_in_flight, exempt, options))
 
 
 class WaitingRoomMiddleware(_Middleware):
@@ -111,4 +113,4 @@ class WaitingRoomMiddleware(_Middleware):
         exempt: Iterable[str] = (),
         page: Callable[[Place], str] | None = None,
     ) -> None:
-        super().__init__(app, RoomGate(room, secret, exempt, page))
+        super().__init__(app, WaitingRoomPolicy(room, secret, exempt, page))

@@ -15,7 +15,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, rela
 from starlette.requests import Request
 from starlette.templating import Jinja2Templates
 
-from cachelayer.web.portraits import portrait
+from cachelayer.web.fingerprints.objects import fingerprint_of
 
 
 class Base(DeclarativeBase): ...
@@ -149,14 +149,14 @@ MAKERS = {
 
 @pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
 def test_alike_and_unlike(make):
-    assert None is not portrait(make("a")) == portrait(make("a")) != portrait(make("b"))
+    assert None is not fingerprint_of(make("a")) == fingerprint_of(make("a")) != fingerprint_of(make("b"))
 
 
 def test_a_request_counts_only_if_it_is_watched(cleanup):
     cleanup.callback((db := sqlite3.connect(":memory:")).close)
     holder = SimpleNamespace(request=Request({"type": "http", "socket": db, "later": iter(x for x in "")}))
-    assert portrait(holder) is None
-    assert portrait(holder, [holder.request]) is not None
+    assert fingerprint_of(holder) is None
+    assert fingerprint_of(holder, [holder.request]) is not None
 
 
 def test_a_row_that_a_commit_has_expired_is_read_again(cleanup):
@@ -165,24 +165,26 @@ def test_a_row_that_a_commit_has_expired_is_read_again(cleanup):
     with Session(engine) as session:
         session.add(user := User(id=1, role="admin"))
         session.commit()
-        before = portrait(user)
+        before = fingerprint_of(user)
         session.execute(text("UPDATE user SET role = 'guest'"))
         session.commit()
-        assert None is not before != portrait(user)
+        assert None is not before != fingerprint_of(user)
 
 
 def test_a_loaded_relationship_and_a_private_column_count():
     def member(team, level):
         return Member(id=1, _level=level, teams=[Team(name=team)])
 
-    assert portrait(member("a", 1)) == portrait(member("a", 1))
-    assert len({portrait(member(*each)) for each in [("a", 1), ("b", 1), ("a", 2)]} - {None}) == 3
+    assert fingerprint_of(member("a", 1)) == fingerprint_of(member("a", 1))
+    assert len({fingerprint_of(member(*each)) for each in [("a", 1), ("b", 1), ("a", 2)]} - {None}) == 3
 
 
 def test_equal_parts_count_the_same_whether_or_not_they_are_one_object():
     part = ["x"]
-    assert portrait([part, part]) == portrait([["x"], ["x"]])
-    assert len({portrait(each) for each in (1, True, 1.0, "1", [1], [True], (1,), {1}, 0.0, -0.0)}) == 10
+    assert fingerprint_of([part, part]) == fingerprint_of([["x"], ["x"]])
+    assert (
+        len({fingerprint_of(each) for each in (1, True, 1.0, "1", [1], [True], (1,), {1}, 0.0, -0.0)}) == 10
+    )
 
 
 class Cell:
@@ -202,30 +204,30 @@ BULK = {
 @pytest.mark.parametrize("make", BULK.values(), ids=BULK)
 def test_bulk_is_read_once_but_the_rest_of_its_holder_every_time(make):
     holder = SimpleNamespace(inner={"bulk": make(), "user": SimpleNamespace(name="ann")})
-    first, Cell.reads = portrait(holder), 0
-    assert (portrait(holder), Cell.reads) == (first, 0)
+    first, Cell.reads = fingerprint_of(holder), 0
+    assert (fingerprint_of(holder), Cell.reads) == (first, 0)
     holder.inner["user"].name = "bo"
-    assert portrait(holder) != first
+    assert fingerprint_of(holder) != first
     holder.inner = {"bulk": make(), "user": SimpleNamespace(name="ann")}
-    assert portrait(holder) == first
+    assert fingerprint_of(holder) == first
 
 
 def test_a_holder_of_any_size_is_read_every_time():
     for size in range(90, 120):
         holder = SimpleNamespace(user="ann", **{f"n{n}": list(range(48)) for n in range(size)})
-        before, holder.user = portrait([holder]), "bo"
-        assert portrait([holder]) != before
+        before, holder.user = fingerprint_of([holder]), "bo"
+        assert fingerprint_of([holder]) != before
 
 
 def test_large_objects_are_neither_confused_nor_kept_alive():
     marker = Account()
     alive = weakref.ref(marker)
-    portrait([marker, *range(6000)])
+    fingerprint_of([marker, *range(6000)])
     del marker
-    assert len({portrait([number] * 6000) for number in range(50)}) == 50
+    assert len({fingerprint_of([number] * 6000) for number in range(50)}) == 50
     assert alive() is None
     grown = list(range(6000))
-    assert portrait(grown) != (grown.append(0) or portrait(grown))
+    assert fingerprint_of(grown) != (grown.append(0) or fingerprint_of(grown))
 
 
 def test_a_tenants_cache_or_wrapper_of_a_cached_function_counts(cache, open_cache):
@@ -234,5 +236,12 @@ def test_a_tenants_cache_or_wrapper_of_a_cached_function_counts(cache, open_cach
     def wrapped(name):
         return functools.wraps(cached)(lambda: name)
 
-    assert None is not portrait(wrapped("a")) == portrait(wrapped("a")) != portrait(wrapped("b"))
-    assert None is not portrait(cache) == portrait(cache) != portrait(open_cache("memory://"))
+    assert (
+        None
+        is not fingerprint_of(wrapped("a"))
+        == fingerprint_of(wrapped("a"))
+        != fingerprint_of(wrapped("b"))
+    )
+    assert (
+        None is not fingerprint_of(cache) == fingerprint_of(cache) != fingerprint_of(open_cache("memory://"))
+    )

@@ -16,11 +16,11 @@ from cachelayer.core.policy import Ttl
 from cachelayer.errors import ConfigError
 from cachelayer.strategies.identity import layers_of
 from cachelayer.traffic import RateLimiter
-from cachelayer.web.decorating import F, Recipe, Server, ViewDecorator, decorate, name_of
-from cachelayer.web.django.visits import DjangoVisit
-from cachelayer.web.limiting import AnyRules, LimitOptions, limiting
-from cachelayer.web.options import ViewOptions
-from cachelayer.web.view import caching
+from cachelayer.web.adapters.django import DjangoAdapter
+from cachelayer.web.decorating import DecoratorSpec, F, Interceptor, ViewDecorator, decorate, name_of
+from cachelayer.web.middleware.limits import AnyRules, LimitOptions, limiting
+from cachelayer.web.pages.options import ViewOptions
+from cachelayer.web.pages.view import caching
 
 _AS_VIEW = "View.as_view.<locals>.view"
 
@@ -38,14 +38,14 @@ def rate_limit(
 
 
 class _Decorator:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self._by_class: dict[tuple[type, str], Server] = {}
+    def __init__(self, spec: DecoratorSpec) -> None:
+        self._spec = spec
+        self._by_class: dict[tuple[type, str], Interceptor] = {}
 
     def __call__(self, target: Any) -> Any:
         if getattr(target, "__module__", None) == "django.utils.decorators":
             return target  # `method_decorator` is only trying it out.
-        is_class, is_limit = isinstance(target, type), not self._recipe.must_follow_guards
+        is_class, is_limit = isinstance(target, type), not self._spec.is_cache
         if is_class and is_limit:
             target.dispatch = self(target.dispatch)
             return target
@@ -62,21 +62,21 @@ class _Decorator:
         if getattr(target, "__name__", None) == "dispatch":
             return (self._around_dispatch if is_limit else self._around_handlers)(target, instance)
         if instance is None:
-            return decorate(self._recipe, _wrap, target)
+            return decorate(self._spec, _wrap, target)
         return self._for_one_request(instance, target)
 
     def _for_one_request(self, instance: object, method: Any) -> Any:
         place = type(instance), method.__name__
         if place not in self._by_class:
             name = f"{name_of(place[0])}.{method.__name__}"
-            self._by_class[place] = self._recipe.make(getattr(method, "__func__", method), name, True)
+            self._by_class[place] = self._spec.make(getattr(method, "__func__", method), name, True)
         return functools.wraps(method)(_wrap(self._by_class[place], method, instance))
 
     def _inside_its_class(self, view: Any) -> Any:
         """So that its mixins run on every request."""
         cls = view.view_class
         names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
-        cached = decorate(self._recipe, _wrap, type(cls)(cls.__name__, (cls,), names))
+        cached = decorate(self._spec, _wrap, type(cls)(cls.__name__, (cls,), names))
         rebuilt = cached.as_view(**view.view_initkwargs)
         vars(rebuilt).update(vars(view), invalidate_all=cached.get.invalidate_all, stats=cached.get.stats)
         return rebuilt
@@ -120,22 +120,22 @@ class _Decorator:
         return wrapper
 
 
-def _wrap(view: Server, function: Callable[..., Any], instance: object = None) -> Callable[..., Any]:
+def _wrap(view: Interceptor, function: Callable[..., Any], instance: object = None) -> Callable[..., Any]:
     def blocking(*args: Any, **kwargs: Any) -> Any:
-        return run(view.serve(view.engine.blocking, _visit(args, instance, False), function, args, kwargs))
+        return run(view.serve(view.engine.blocking, _adapter(args, instance, False), function, args, kwargs))
 
     async def awaited(*args: Any, **kwargs: Any) -> Any:
-        return await view.serve(view.engine.asyncio, _visit(args, instance, True), function, args, kwargs)
+        return await view.serve(view.engine.asyncio, _adapter(args, instance, True), function, args, kwargs)
 
     return awaited if iscoroutinefunction(function) else blocking
 
 
-def _visit(args: tuple[Any, ...], instance: object, is_async: bool) -> DjangoVisit:
+def _adapter(args: tuple[Any, ...], instance: object, is_async: bool) -> DjangoAdapter:
     for request in args:
         if isinstance(request, HttpRequest):
-            visit = DjangoVisit(request, is_async)
-            visit.instance = args[0] if isinstance(args[0], ClassBasedView) else instance
-            return visit
+            adapter = DjangoAdapter(request, is_async)
+            adapter.instance = args[0] if isinstance(args[0], ClassBasedView) else instance
+            return adapter
         if hasattr(request, "accepted_renderer"):
-            return import_module("cachelayer.web.django.rest").RestVisit(request, is_async)  # type: ignore[no-any-return]
+            return import_module("cachelayer.web.adapters.rest_framework").RestAdapter(request, is_async)  # type: ignore[no-any-return]
     raise ConfigError("a view was called without a request")

@@ -15,10 +15,10 @@ from starlette.responses import Response
 from starlette.websockets import WebSocket
 
 from cachelayer.errors import ConfigError
-from cachelayer.web.app_fingerprint import added_attributes
-from cachelayer.web.rules import Matcher, Rules
+from cachelayer.web.fingerprints.configuration import added_attributes
+from cachelayer.web.http.key_rules import KeyRules, Matcher
 
-PLUMBING = (SecurityScopes,)
+FRAMEWORK_TYPES = (SecurityScopes,)
 _SERIALIZING = ["include", "exclude", "by_alias", "exclude_unset", "exclude_defaults", "exclude_none"]
 _ROUTE_OPTIONS = [
     "status_code",
@@ -57,7 +57,7 @@ def route_in(scope: Any) -> Any:
     return included if included is not None and included.original_route is route else route
 
 
-def app_parts(scope: Any, rules: Rules) -> Iterator[object]:
+def app_parts(scope: Any, rules: KeyRules) -> Iterator[object]:
     """What a factory may have set up. Values from dependencies and middleware count unless ignored."""
     app = scope["app"]
     yield [getattr(app, name, None) for name in ("title", "version", "debug", "extra")]

@@ -5,12 +5,12 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from cachelayer.serialization.scopes import frozen_scope
-from cachelayer.web.apps import Apps
-from cachelayer.web.arguments import Arguments
-from cachelayer.web.context import ContextValue, ContextVariables
-from cachelayer.web.options import Setup
-from cachelayer.web.rules import HOLDERS, Pairs
-from cachelayer.web.visit import Visit
+from cachelayer.web.http.adapter import ViewAdapter
+from cachelayer.web.http.key_rules import HOLDERS, Pairs
+from cachelayer.web.pages.apps import Apps
+from cachelayer.web.pages.arguments import Arguments
+from cachelayer.web.pages.context import ContextValue, ContextVariables
+from cachelayer.web.pages.options import ViewConfig
 
 _first = itemgetter(0)
 
@@ -18,7 +18,7 @@ _first = itemgetter(0)
 class PageKey(NamedTuple):
     """It goes into the cache as a plain tuple."""
 
-    place: Hashable
+    base_key: Hashable
     query: str
     headers: Pairs
     arguments: Any
@@ -29,45 +29,55 @@ class PageKey(NamedTuple):
 
 
 class PageKeys:
-    def __init__(self, setup: Setup, arguments: Arguments, apps: Apps) -> None:
-        self._rules, self._arguments, self._apps = setup.rules, arguments, apps
-        self._context, scopes = ContextVariables(setup.rules), setup.engine.settings.scope
+    def __init__(self, config: ViewConfig, arguments: Arguments, apps: Apps) -> None:
+        self._rules, self._arguments, self._apps = config.rules, arguments, apps
+        self._context, scopes = ContextVariables(config.rules), config.engine.settings.scope
         self._scopes = {False: frozen_scope(scopes.of_results), True: frozen_scope(scopes.of_values)}
-        """By whether the request's `place` has the language already."""
+        """By whether the request's `base_key` has the language already."""
 
     async def make(
-        self, visit: Visit, query: str, headers: Pairs, given: Mapping[str, Any]
+        self, adapter: ViewAdapter, query: str, headers: Pairs, given: Mapping[str, Any]
     ) -> tuple[tuple[Any, ...], list[ContextValue]]:
         """Return the fields of a `PageKey`, and the values behind its `context`."""
-        values, context = self._context.current(visit.settled_context), ()
-        if visit.identity is not None and not self._rules.public:
-            values.append(ContextValue("user", "user", visit.identity))
+        values, context = self._context.current(adapter.keyed_context), ()
+        if adapter.identity is not None and not self._rules.public:
+            values.append(ContextValue("user", "user", adapter.identity))
         if values:
             values.sort(key=_first)
-            fingerprints = await visit.fingerprints([each.value for each in values])
+            fingerprints = await adapter.fingerprints([each.value for each in values])
             context = tuple(zip(map(_first, values), fingerprints, strict=True))  # type: ignore[assignment]
-        arguments, scope = self._arguments.key(visit, given), self._scopes[visit.has_language]
+        arguments, scope = self._arguments.key(adapter, given), self._scopes[adapter.has_language]
         return (
-            visit.place,
+            adapter.base_key,
             query,
             headers,
             arguments,
             context,
-            self._apps.key(visit),
+            self._apps.key(adapter),
             scope and scope(),
         ), values
 
     def by_name(
         self,
-        visit: Visit,
+        adapter: ViewAdapter,
         key: PageKey,
         context: list[ContextValue],
         given: Mapping[str, Any],
-        facts: tuple[str, ...],
+        dependencies: tuple[str, ...],
     ) -> tuple[dict[str, Hashable], dict[str, object]]:
         """For advice: the fingerprints beyond the URL and the headers, and the values behind them."""
-        fingerprints = {**self._apps.parts(visit), **{fact: visit.portrait_of(fact) for fact in facts}}
-        values = {**given, **{fact: visit.value_of(fact) for fact in facts if fact.startswith(HOLDERS)}}
+        fingerprints = {
+            **self._apps.parts(adapter),
+            **{dependency: adapter.dependency_fingerprint(dependency) for dependency in dependencies},
+        }
+        values = {
+            **given,
+            **{
+                dependency: adapter.value_of(dependency)
+                for dependency in dependencies
+                if dependency.startswith(HOLDERS)
+            },
+        }
         if not self._rules.has_own_key:
             fingerprints |= key.arguments
         for each, (_, fingerprint) in zip(context, key.context, strict=True):

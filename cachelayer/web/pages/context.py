@@ -8,8 +8,8 @@ from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple
 
 from cachelayer.web import harmless
-from cachelayer.web.context_origins import name_of, origin_of
-from cachelayer.web.rules import Rules, matcher
+from cachelayer.web.fingerprints.context_origins import name_of, origin_of
+from cachelayer.web.http.key_rules import KeyRules, matcher
 
 _MOST_KNOWN, _MOST_ITEMS = 1000, 100
 _LOCALS = "asgiref.local", "werkzeug.Local"
@@ -33,7 +33,7 @@ class ContextValue(NamedTuple):
 
 
 class ContextVariables:
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: KeyRules) -> None:
         self._is_ignored = rules.ignores_context
         self._known: dict[ContextVar[Any], _Variable | None] = {}
         """None for those that never count."""

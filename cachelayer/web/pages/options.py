@@ -14,7 +14,7 @@ from cachelayer.strategies.keying import Key
 from cachelayer.strategies.options import DecoratorOptions, read_options
 from cachelayer.strategies.tagging import Tags
 from cachelayer.units import Duration, to_bytes
-from cachelayer.web.rules import Rules
+from cachelayer.web.http.key_rules import KeyRules
 
 _DEFAULTS = {"query": None, "vary": (), "public": False, "max_body": "8MiB"}
 
@@ -47,21 +47,21 @@ class ViewOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Setup:
+class ViewConfig:
     engine: Engine
     options: DecoratorOptions
-    rules: Rules
+    rules: KeyRules
     max_body: int
 
 
-def read_setup(cache: Cache, ttl: Ttl, given: Mapping[str, Any]) -> Setup:
+def read_config(cache: Cache, ttl: Ttl, given: Mapping[str, Any]) -> ViewConfig:
     cache = getattr(cache, "cache", cache)  # Django's, if its backend is ours.
     if not isinstance(cache, Cache):
         raise ConfigError("give a cachelayer Cache first, as in @cached_view(cache, ttl='10m')")
     reject_unknown(given, ViewOptions.__annotations__, "option")
     all_of = {**(Cache.cached.__kwdefaults__ or {}), **_DEFAULTS, **given, "ttl": ttl, "unknown": {}}
-    rules = Rules(
+    rules = KeyRules(
         all_of["query"], all_of["vary"], all_of["ignore"], all_of["public"], all_of["key"] is not None
     )
     options = read_options(Cache.cached, all_of)
-    return Setup(cache._engine, options, rules, to_bytes(all_of["max_body"], "max_body"))
+    return ViewConfig(cache._engine, options, rules, to_bytes(all_of["max_body"], "max_body"))

@@ -8,7 +8,7 @@ from typing import Any
 
 from cachelayer.errors import ConfigError
 from cachelayer.logs import log
-from cachelayer.web.rules import read_names
+from cachelayer.web.http.key_rules import read_names
 
 _UNIX = "unix"
 _WITH_PORT = re.compile(r"\[(.+)\](?::\d+)?|([\d.]+):\d+")

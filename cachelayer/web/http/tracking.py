@@ -1,8 +1,8 @@
 """What a view reads beyond its key.
 
 While it runs, the request lists only what is in the key. Anything else that it asks for by name is handed
-over, and noted as a *fact*, such as "header:user-agent" or "g.user". The page is then served only to
-requests with the same facts.
+over, and noted as a *dependency*, such as "header:user-agent" or "g.user". The page is then served only to
+requests with the same dependencies.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -10,23 +10,23 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from cachelayer.web.rules import KEYED, Rules
+from cachelayer.web.http.key_rules import KEYED, KeyRules
 
 ADDRESS, HEADERS, QUERY, SELF, SESSION = "address", "headers", "query", "self", "session"
 ABSENT = ("absent",)
 
 
-class Watch:
-    def __init__(self, rules: Rules, query: str, on_read: Callable[[str], object]) -> None:
+class Tracker:
+    def __init__(self, rules: KeyRules, query: str, on_read: Callable[[str], object]) -> None:
         self.rules, self.query, self._on_read = rules, query, on_read
         self.read: set[str] = set()
-        self.sign: str | None = None
+        self.private_reason: str | None = None
         """Why the response is this visitor's alone, where the response itself doesn't show it."""
 
-    def note(self, fact: str) -> bool:
-        if fact not in self.read and fact not in self.rules.ignored:
-            self.read.add(fact)
-            self._on_read(fact)
+    def note(self, dependency: str) -> bool:
+        if dependency not in self.read and dependency not in self.rules.ignored:
+            self.read.add(dependency)
+            self._on_read(dependency)
         return True
 
     def shows_header(self, native: str | bytes) -> bool:
@@ -38,7 +38,7 @@ class Watch:
             return True
         return not self.rules.hides_header(name) and self.note(f"header:{name}")
 
-    def cookies(self, whole: Any, kind: "type[Watched] | None" = None) -> "Watched":
+    def cookies(self, whole: Any, kind: "type[TrackedDict] | None" = None) -> "TrackedDict":
         rules = self.rules
 
         def ask(name: str) -> bool:
@@ -46,14 +46,14 @@ class Watch:
             return bool(is_keyed or (not rules.hides_cookie(name) and self.note(f"cookie:{name}")))
 
         shown = {name: value for name, value in dict.items(whole) if rules.cookie_roles[name] & KEYED}
-        return (kind or Watched)(whole, shown, ask)
+        return (kind or TrackedDict)(whole, shown, ask)
 
-    def state(self, whole: dict[str, Any], prefix: str, **shown: object) -> "Watched":
+    def state(self, whole: dict[str, Any], prefix: str, **shown: object) -> "TrackedDict":
         """For what middleware has left for the view. To list it is to read all of it."""
         return _State(whole, shown, lambda name: name.startswith("__") or self.note(prefix + name))
 
 
-class Watched(dict[Any, Any]):
+class TrackedDict(dict[Any, Any]):
     """Stands in for `whole` with a part of it. Another key is let in when it is wanted, if `ask` agrees."""
 
     def __init__(self, whole: dict[Any, Any], shown: Mapping[Any, Any], ask: Callable[[Any], bool]) -> None:
@@ -105,7 +105,7 @@ class Watched(dict[Any, Any]):
                 self._whole[key] = value
 
 
-class _State(Watched):
+class _State(TrackedDict):
     def __iter__(self) -> Iterator[Any]:
         for key in self._whole:
             self._admit(key)
@@ -113,14 +113,14 @@ class _State(Watched):
 
 
 @contextmanager
-def disguised(
+def tracking_attributes(
     request: object,
     shown: Mapping[str, Any],
     plain: Collection[str],
     is_derived: Callable[[str], object],
     ask: Callable[[str], bool],
 ) -> Iterator[None]:
-    """Watch a request's attributes in place, since the view may reach it in many ways.
+    """Track a request's attributes in place, since the view may reach it in many ways.
 
     `shown` replaces some, and the `plain` ones stay. Those that it derives from others, it will derive anew.
     """
@@ -135,8 +135,8 @@ def disguised(
     kept = {
         n: v for n, v in whole.items() if n in plain or (n not in shown and hasattr(cls, n) and may_have(n))
     }
-    attributes = Watched(whole, kept | dict(shown), may_have)
-    request.__dict__, request.__class__ = attributes, _asking(cls)
+    attributes = TrackedDict(whole, kept | dict(shown), may_have)
+    request.__dict__, request.__class__ = attributes, _tracking_subclass(cls)
     try:
         yield
     finally:
@@ -145,7 +145,7 @@ def disguised(
 
 
 @cache
-def _asking(cls: type) -> type:
+def _tracking_subclass(cls: type) -> type:
     def __getattr__(self: object, name: str) -> Any:
         try:
             return self.__dict__[name]

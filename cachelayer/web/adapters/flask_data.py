@@ -14,8 +14,8 @@ from werkzeug import Response as AnyResponse
 from cachelayer.backend import Slot
 from cachelayer.errors import UncacheableValue
 from cachelayer.serialization.codec import Codec
-from cachelayer.web.pages import keep_private
-from cachelayer.web.visit import Headers
+from cachelayer.web.http.adapter import Headers
+from cachelayer.web.http.responses import keep_private
 
 _CODEC, _NO_SLOT = Codec("", None), Slot(b"", b"", (), 1)
 _OURS = ("cache-status", "link")

@@ -1,8 +1,8 @@
 """The policy behind `cached_view`:
 
-request -> key -> the read flow, with the view as its loader -> a check of the page's facts -> response
+request -> key -> the read flow, with the view as its loader -> a check of the dependencies -> response
 
-A page whose facts aren't the request's still says where to look: under a key that includes those facts.
+A page with other dependencies than the request has still says where to look: under a key that includes them.
 """
 
 import time
@@ -31,17 +31,17 @@ from cachelayer.strategies.identity import identify
 from cachelayer.strategies.keyspace import Keyspace
 from cachelayer.strategies.refresh import Refresher
 from cachelayer.traffic.limiter import retry_after_header
-from cachelayer.web import pages
-from cachelayer.web.advice import Advice
-from cachelayer.web.apps import Apps
-from cachelayer.web.arguments import Arguments
-from cachelayer.web.decorating import Recipe
-from cachelayer.web.options import Setup, read_setup
-from cachelayer.web.page_keys import PageKey, PageKeys, incomparable
-from cachelayer.web.pages import Page
-from cachelayer.web.render import Render, ServerError, is_shared
-from cachelayer.web.rules import BODY, CREDENTIAL, VALIDATOR, canonical_query
-from cachelayer.web.visit import Visit
+from cachelayer.web.decorating import DecoratorSpec
+from cachelayer.web.http import responses
+from cachelayer.web.http.adapter import ViewAdapter
+from cachelayer.web.http.key_rules import BODY, CREDENTIAL, VALIDATOR, canonical_query
+from cachelayer.web.http.responses import Page
+from cachelayer.web.pages.advice import Advice
+from cachelayer.web.pages.apps import Apps
+from cachelayer.web.pages.arguments import Arguments
+from cachelayer.web.pages.keys import PageKey, PageKeys, incomparable
+from cachelayer.web.pages.options import ViewConfig, read_config
+from cachelayer.web.pages.render import Render, ServerError, is_shared
 
 _LOCAL_SHARE = 0.5
 _PASS_SECONDS, _MAX_PASSES = 5.0, 1000
@@ -50,9 +50,9 @@ _MISS, _COLLAPSED = "cachelayer; fwd=miss", "cachelayer; fwd=miss; collapsed"
 _FALLBACK: Any = object()
 
 
-def caching(cache: Cache, ttl: Ttl, options: Mapping[str, Any]) -> Recipe:
+def caching(cache: Cache, ttl: Ttl, options: Mapping[str, Any]) -> DecoratorSpec:
     handlers = ("get",), ("list", "retrieve"), ("dispatch_request",)
-    return Recipe(partial(View, read_setup(cache, ttl, options)), handlers, must_follow_guards=True)
+    return DecoratorSpec(partial(View, read_config(cache, ttl, options)), handlers, is_cache=True)
 
 
 class _PageRefresher(Refresher):
@@ -65,12 +65,12 @@ class _PageRefresher(Refresher):
 
 
 class View:
-    def __init__(self, setup: Setup, view: Callable[..., Any], name: str, is_bound: bool) -> None:
-        options, self._setup, self.engine, self.rules = setup.options, setup, setup.engine, setup.rules
+    def __init__(self, config: ViewConfig, view: Callable[..., Any], name: str, is_bound: bool) -> None:
+        options, self._config, self.engine, self.rules = config.options, config, config.engine, config.rules
         # The URL and the app are in the key, so unlike functions, two views may share a name.
         given = options.key, options.tags, options.policy.when
         identity = identify(view, name if options.name is None else options.name, given)
-        self._arguments = Arguments(setup, view, identity.name, is_bound)
+        self._arguments = Arguments(config, view, identity.name, is_bound)
         self._advice = Advice(identity.name)
         policy = options.policy_for(identity.name, borrows=True)
         self._policy = policy = replace(
@@ -78,14 +78,14 @@ class View:
         )
         needs_refresher = policy.is_refreshable or options.fallback
         self._refresher = _PageRefresher(self.engine, policy, options.stale) if needs_refresher else None
-        meaning = options.version, setup.rules.meaning, *(callable(each) or each for each in given)
+        meaning = options.version, config.rules.meaning, *(callable(each) or each for each in given)
         fingerprint = *identity.fingerprint, freeze(meaning), release_of(self.engine.settings, view), "view"
         source = Source(identity.name, copy=False, compresses=True, local_share=_LOCAL_SHARE)
         self._keyspace = Keyspace(self.engine, source, policy, fingerprint, identity, options.shards)
         self._source = self._keyspace.source
         entries = id(self.engine), identity.name, self._keyspace.variant
         apps = Apps(view, identity.name, entries, reads_templates=self.engine.settings.version is None)
-        self._keys = PageKeys(setup, self._arguments, apps)
+        self._keys = PageKeys(config, self._arguments, apps)
         self._passes: dict[bytes, float] = {}
         """The keys that lately gave no page, and for which it is therefore no use to wait."""
 
@@ -101,57 +101,62 @@ class View:
         return {"invalidate_all": awaited if is_async else blocking, "stats": partial(sum_up, [self._source])}
 
     async def serve(
-        self, runtime: Runtime, visit: Visit, view: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+        self,
+        runtime: Runtime,
+        adapter: ViewAdapter,
+        view: Callable[..., Any],
+        args: Any,
+        kwargs: dict[str, Any],
     ) -> Any:
-        rules = visit.rules = self.rules
-        headers, roles = rules.sift(visit.headers)
-        visit.is_public = rules.public
-        if visit.identity is not None:
+        rules = adapter.rules = self.rules
+        headers, roles = rules.select_headers(adapter.headers)
+        adapter.is_public = rules.public
+        if adapter.identity is not None:
             roles |= CREDENTIAL
-        if visit.method not in ("GET", "HEAD") or roles & BODY:
-            result = await visit.call(partial(view, *args, **kwargs))
-            is_read = visit.method in ("GET", "HEAD")
-            return self._bypass(visit, result, "body" if is_read else "method", roles if is_read else 0)
-        query = visit.query and canonical_query(visit.query, rules.query_matcher(visit.declared_query))
+        if adapter.method not in ("GET", "HEAD") or roles & BODY:
+            result = await adapter.call(partial(view, *args, **kwargs))
+            is_read = adapter.method in ("GET", "HEAD")
+            return self._bypass(adapter, result, "body" if is_read else "method", roles if is_read else 0)
+        query = adapter.query and canonical_query(adapter.query, rules.query_matcher(adapter.declared_query))
         given = self._arguments.named(args, kwargs)
-        base, context = await self._keys.make(visit, query, headers, given)
+        base, context = await self._keys.make(adapter, query, headers, given)
         key: Hashable = base
-        facts: tuple[str, ...] = ()
+        dependencies: tuple[str, ...] = ()
         while True:
             if entry := self.engine.local.hit(self._source, key):
                 page, status = entry.value, _HIT
             else:
                 began, fields = time.time(), PageKey(*base)
                 run_view = partial(view, *args, **kwargs)
-                render = Render(self._setup, visit, run_view, query, incomparable(fields, context))
+                render = Render(self._config, adapter, run_view, query, incomparable(fields, context))
                 try:
-                    page = await self._obtain(runtime, visit, key, given, render)
+                    page = await self._obtain(runtime, adapter, key, given, render)
                 except (Overloaded, LoadTimeout) as refusal:
-                    return self._refuse(visit, refusal)
+                    return self._refuse(adapter, refusal)
                 if page is _FALLBACK:
-                    return await self._fall_back(visit, given, roles)
+                    return await self._fall_back(adapter, given, roles)
                 if page is None:
-                    return self._answer_alone(visit, render, roles)
+                    return self._answer_alone(adapter, render, roles)
                 if render.has_run and not render.has_failed:
-                    parts = self._keys.by_name(visit, fields, context, given, facts)
-                    self._advice.note_render((id(visit.app), visit.place, query), headers, *parts)
-                    return self._answer(visit, page, _MISS, roles, render)
-                status = _COLLAPSED if page.born > began else _HIT
+                    parts = self._keys.by_name(adapter, fields, context, given, dependencies)
+                    self._advice.note_render((id(adapter.app), adapter.base_key, query), headers, *parts)
+                    return self._answer(adapter, page, _MISS, roles, render)
+                status = _COLLAPSED if page.created_at > began else _HIT
             if (
-                not page.facts
-                or set(page.facts) <= set(facts)
-                or await visit.digest_of(page.facts) == page.facts_digest
+                not page.dependencies
+                or set(page.dependencies) <= set(dependencies)
+                or await adapter.digest_of(page.dependencies) == page.dependencies_digest
             ):
                 self._advice.has_hit = True
-                return self._answer(visit, page, status, roles, None)
-            facts = tuple(sorted({*facts, *page.facts}))
-            key = base, facts, await visit.digest_of(facts)
+                return self._answer(adapter, page, status, roles, None)
+            dependencies = tuple(sorted({*dependencies, *page.dependencies}))
+            key = base, dependencies, await adapter.digest_of(dependencies)
 
     async def _obtain(
-        self, runtime: Runtime, visit: Visit, key: Hashable, given: Mapping[str, Any], render: Render
+        self, runtime: Runtime, adapter: ViewAdapter, key: Hashable, given: Mapping[str, Any], render: Render
     ) -> Page | None:
         """Return None if this request has rendered a response that is its alone."""
-        call = self._keyspace.call(key, key, None, self._arguments.tags(visit, given))
+        call = self._keyspace.call(key, key, None, self._arguments.tags(adapter, given))
         name = call.key
         page, now = None, self.engine.clock()
         try:
@@ -162,7 +167,7 @@ class View:
                         self._passes.clear()
                     self._passes[name] = self.engine.clock() + _PASS_SECONDS
         except Exception as error:
-            if not isinstance(error, ServerError) and (render.has_run or await is_shared(error, visit)):
+            if not isinstance(error, ServerError) and (render.has_run or await is_shared(error, adapter)):
                 raise
         if render.has_run and not render.has_failed and render.reason:
             return None
@@ -171,7 +176,7 @@ class View:
     async def _read(self, runtime: Runtime, call: Call, render: Render) -> Any:
         if self._refresher is None:
             return await read(self.engine, runtime, call, self._policy, render.loader(runtime))
-        loader, fallback = render.loader(runtime), self._setup.options.fallback and (lambda: _FALLBACK)
+        loader, fallback = render.loader(runtime), self._config.options.fallback and (lambda: _FALLBACK)
         return await self._refresher.read(runtime, call, loader, lambda: loader, fallback)
 
     async def _render_apart(self, runtime: Runtime, call: Call, render: Render) -> Any:
@@ -181,7 +186,7 @@ class View:
             )
             page = deliver(runtime, outcome)
         except Exception as error:
-            if self._setup.options.fallback and self._refresher and self._refresher.is_origin_failure(error):
+            if self._config.options.fallback and self._refresher and self._refresher.is_origin_failure(error):
                 return _FALLBACK
             if isinstance(error, ServerError):
                 return None
@@ -190,8 +195,8 @@ class View:
             self._passes.pop(call.key, None)
         return page
 
-    def _answer(self, visit: Visit, page: Page, status: str, roles: int, own: Render | None) -> Any:
-        age = max(0, time.time() - page.born)
+    def _answer(self, adapter: ViewAdapter, page: Page, status: str, roles: int, own: Render | None) -> Any:
+        age = max(0, time.time() - page.created_at)
         headers: Any = [
             *(page.private_headers if roles & CREDENTIAL else page.headers),
             ("Age", str(int(age) + page.initial_age)),
@@ -202,34 +207,34 @@ class View:
             headers += [
                 header for header in own.passed_on if header[0].lower() not in ("age", "cache-status")
             ]
-        if roles & VALIDATOR and page.status == 200 and pages.is_unchanged(headers, visit):
-            return visit.build(304, pages.for_304(headers), b"", page.extras, response)
-        return visit.build(page.status, headers, page.body, page.extras, response)
+        if roles & VALIDATOR and page.status == 200 and responses.is_unchanged(headers, adapter):
+            return adapter.build(304, responses.for_304(headers), b"", page.extras, response)
+        return adapter.build(page.status, headers, page.body, page.extras, response)
 
-    def _answer_alone(self, visit: Visit, render: Render, roles: int) -> Any:
+    def _answer_alone(self, adapter: ViewAdapter, render: Render, roles: int) -> Any:
         if render.incomparable:
             self._advice.note_incomparable(render.incomparable)
         if render.raised:
             self._source.bypassed[render.reason] += 1
             raise render.raised
-        return self._bypass(visit, render.response, render.reason, roles)
+        return self._bypass(adapter, render.response, render.reason, roles)
 
-    def _bypass(self, visit: Visit, result: Any, reason: str, roles: int) -> Any:
+    def _bypass(self, adapter: ViewAdapter, result: Any, reason: str, roles: int) -> Any:
         if reason not in self._source.bypassed:
             self._advice.note_first(reason)
         self._source.bypassed[reason] += 1
         why = "fwd=method" if reason == "method" else f"fwd=bypass; detail={reason}"
-        private = [pages.PRIVATE] if roles & CREDENTIAL else []
-        return visit.mark(result, [("Cache-Status", f"cachelayer; {why}"), *private])
+        private = [responses.PRIVATE] if roles & CREDENTIAL else []
+        return adapter.mark(result, [("Cache-Status", f"cachelayer; {why}"), *private])
 
-    async def _fall_back(self, visit: Visit, given: Mapping[str, Any], roles: int) -> Any:
-        result = await visit.call(partial(self._arguments.fallback, visit, given))
+    async def _fall_back(self, adapter: ViewAdapter, given: Mapping[str, Any], roles: int) -> Any:
+        result = await adapter.call(partial(self._arguments.fallback, adapter, given))
         self._source.bypassed["fallback"] += 1
-        private = [pages.PRIVATE] if roles & CREDENTIAL else []
+        private = [responses.PRIVATE] if roles & CREDENTIAL else []
         status = "Cache-Status", "cachelayer; detail=fallback"
-        return visit.mark(result, [status, ("Cache-Control", "no-store"), *private])
+        return adapter.mark(result, [status, ("Cache-Control", "no-store"), *private])
 
-    def _refuse(self, visit: Visit, refusal: Exception) -> Any:
+    def _refuse(self, adapter: ViewAdapter, refusal: Exception) -> Any:
         self._source.bypassed["overloaded"] += 1
         headers = [
             ("Content-Type", "text/plain; charset=utf-8"),
@@ -237,4 +242,4 @@ class View:
             ("Cache-Control", "no-store"),
             ("Cache-Status", "cachelayer; detail=overloaded"),
         ]
-        return visit.build(503, headers, b"This page is busy. Please try again in a moment.\n", (), None)
+        return adapter.build(503, headers, b"This page is busy. Please try again in a moment.\n", (), None)

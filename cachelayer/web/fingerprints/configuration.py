@@ -11,8 +11,8 @@ from cachelayer.logs import log
 from cachelayer.serialization.keys import digest
 from cachelayer.strategies.fingerprint import Walk
 from cachelayer.strategies.object_parts import current_parts
-from cachelayer.web.connections import address_of, is_connection
-from cachelayer.web.portraits import portrait
+from cachelayer.web.fingerprints.connections import address_of, is_connection
+from cachelayer.web.fingerprints.objects import fingerprint_of
 
 _STARTED = time.time() - 600  # With room for the imports before this one.
 _MOMENT = b"a moment of this process"
@@ -25,7 +25,7 @@ _FOLLOWED = {
 """The attributes that lead to the templates of an engine, and to the database of a session maker."""
 
 
-class Fingerprint(NamedTuple):
+class Configuration(NamedTuple):
     digest: bytes
     libraries: tuple[bytes, ...]
     """The digests that leave something out: those of libraries' objects and of recent times."""
@@ -35,15 +35,15 @@ class Fingerprint(NamedTuple):
     """The Jinja environments in it."""
 
 
-def fingerprint(name: str, value: object, *left_out: object) -> Fingerprint:
+def read_configuration(name: str, value: object, *left_out: object) -> Configuration:
     """`name` says what the value is, for the log."""
     walk = _ConfigurationWalk(left_out)
     try:
         content = walk.fingerprint(value, value)
     except Exception as error:  # Too deep, or changing meanwhile. No other app may be taken for this one.
         log.warning("%s can't be read (%s), so each process keeps its own pages", name, type(error).__name__)
-        return Fingerprint(token := secrets.token_hex().encode(), (token,), [], [])
-    return Fingerprint(digest(content), tuple(sorted(set(walk.libraries))), walk.unknown, walk.engines)
+        return Configuration(token := secrets.token_hex().encode(), (token,), [], [])
+    return Configuration(digest(content), tuple(sorted(set(walk.libraries))), walk.unknown, walk.engines)
 
 
 def added_attributes(app: object, new_app: object) -> list[tuple[str, object]]:
@@ -88,7 +88,7 @@ class _ConfigurationWalk(Walk):
             self.engines.append(value)
         if is_connection(cls) and (address := address_of(value)):
             return address
-        if _is_data(cls) and (content := portrait(value)):
+        if _is_data(cls) and (content := fingerprint_of(value)):
             return content
         if is_connection(cls) or hasattr(cls, "close"):
             self.unknown.append(value)

@@ -13,10 +13,10 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from cachelayer.errors import ConfigError
-from cachelayer.web.django.visits import DjangoVisit
-from cachelayer.web.portraits import portrait
-from cachelayer.web.visit import Reply
-from cachelayer.web.watching import Watch, disguised
+from cachelayer.web.adapters.django import DjangoAdapter
+from cachelayer.web.fingerprints.objects import fingerprint_of
+from cachelayer.web.http.adapter import ResponseParts
+from cachelayer.web.http.tracking import Tracker, tracking_attributes
 
 _PLAIN = {
     "_request",
@@ -38,7 +38,7 @@ _PLAIN |= {
 }
 _USUAL = {"headers", "format_kwarg", "action", "action_map", "basename", "detail"}
 _USUAL |= {"name", "suffix", "description", "_negotiator", "initial"}
-_FACTS = {"_user": "request.user", "_auth": "request.auth", "_authenticator": "request.auth"}
+_DEPENDENCIES = {"_user": "request.user", "_auth": "request.auth", "_authenticator": "request.auth"}
 
 
 class _Replay(Response):  # type: ignore[misc]
@@ -90,42 +90,48 @@ class _Replay(Response):  # type: ignore[misc]
         return super().render()
 
 
-class RestVisit(DjangoVisit):
+class RestAdapter(DjangoAdapter):
     usual_attributes = _USUAL
 
     def __init__(self, request: Any, is_async: bool) -> None:
         super().__init__(request._request, is_async)
-        self.request, self.plumbing, self._own = request, (type(request),), vars(request)
+        self.request, self.framework_types, self._own = request, (type(request),), vars(request)
         self.instance, self.other_requests = request.parser_context["view"], (request._request,)
         media_type = re.sub(r";\s*q=[\d.]*", "", request.accepted_media_type)
-        self.place = self.place, portrait((media_type, request.accepted_renderer.format, request.version))
+        self.base_key = (
+            self.base_key,
+            fingerprint_of((media_type, request.accepted_renderer.format, request.version)),
+        )
         if request.auth is not None:
             self.identity = self.identity, request.auth
 
-    def look_up(self, fact: str) -> object:
-        name = fact.removeprefix("request.")
-        return self._own[name] if name != fact and name in self._own else super().look_up(fact)
+    def look_up(self, dependency: str) -> object:
+        name = dependency.removeprefix("request.")
+        return self._own[name] if name != dependency and name in self._own else super().look_up(dependency)
 
     @contextmanager
-    def watching(self, watch: Watch) -> Iterator[None]:
+    def tracking(self, tracker: Tracker) -> Iterator[None]:
         def ask(name: str) -> bool:
             """What it lacks, it asks of Django's request."""
-            return name in self._own and watch.note(_FACTS.get(name, f"request.{name}"))
+            return name in self._own and tracker.note(_DEPENDENCIES.get(name, f"request.{name}"))
 
-        is_public = watch.rules.public
-        shown = {"_user": self._noted_when_used(watch, "user")} if is_public and self.request.user else {}
-        plain = _PLAIN if is_public else {*_PLAIN, *_FACTS}
-        with super().watching(watch), disguised(self.request, shown, plain, lambda name: False, ask):
+        is_public = tracker.rules.public
+        shown = {"_user": self._noted_when_used(tracker, "user")} if is_public and self.request.user else {}
+        plain = _PLAIN if is_public else {*_PLAIN, *_DEPENDENCIES}
+        with (
+            super().tracking(tracker),
+            tracking_attributes(self.request, shown, plain, lambda name: False, ask),
+        ):
             yield
 
     def _finalized(self, response: Any) -> Any:
         """The view's own `finalize_response` comes later, for a hit too."""
         return APIView.finalize_response(self.instance, self.request, response)
 
-    def take_apart(self, response: Any) -> Reply:
-        reply, data = super().take_apart(response), None
+    def parts_of(self, response: Any) -> ResponseParts:
+        parts, data = super().parts_of(response), None
         if not isinstance(response, Response):
-            return reply
+            return parts
         if type(response.accepted_renderer).render is JSONRenderer.render:
             data = b""
         else:
@@ -136,7 +142,7 @@ class RestVisit(DjangoVisit):
             "template_name": response.template_name,
             "content_type": response.content_type,
         }
-        return reply._replace(extras=(*reply.extras, *kept.items()))
+        return parts._replace(extras=(*parts.extras, *kept.items()))
 
     def _blank(self, body: bytes, status: int, extras: Any, own: Any) -> Any:
         return (

@@ -66,7 +66,7 @@ class _Roles(dict[Any, int]):
         return role
 
 
-class Rules:
+class KeyRules:
     def __init__(
         self, query: object, vary: object, ignore: object, public: object, has_own_key: bool = False
     ) -> None:
@@ -128,13 +128,13 @@ class Rules:
         is_keyed = not self.public or self._varies_cookie(name) or self._varies_header("cookie")
         return CREDENTIAL | KEYED if is_keyed else CREDENTIAL
 
-    def sift(self, headers: Iterable[tuple[Any, Any]]) -> tuple[Pairs, int]:
+    def select_headers(self, headers: Iterable[tuple[Any, Any]]) -> tuple[Pairs, int]:
         """Return the headers and cookies that are in the key, and the roles that any of them has."""
         roles, keyed, found = self.header_roles, [], 0
         for name, value in headers:
             if role := roles[name]:
                 if role == _COOKIES:
-                    value, role = self.sift_cookies(value)
+                    value, role = self.select_cookies(value)
                 elif role == BODY and value in (("0", "") if type(value) is str else (b"0",)):
                     continue
                 found |= role
@@ -143,7 +143,7 @@ class Rules:
         keyed.sort(key=_name_of)
         return tuple(keyed), found
 
-    def sift_cookies(self, header: str | bytes) -> tuple[str, int]:
+    def select_cookies(self, header: str | bytes) -> tuple[str, int]:
         text = header if isinstance(header, str) else header.decode("latin-1")
         roles, keyed, found = self.cookie_roles, [], 0
         for cookie in text.split(";"):

@@ -15,9 +15,9 @@ from cachelayer.release.fingerprint import fingerprint_of_templates
 from cachelayer.serialization.keys import digest
 from cachelayer.strategies.fingerprint import Walk
 from cachelayer.strategies.object_parts import is_from_library
-from cachelayer.web.app_fingerprint import Fingerprint, fingerprint
-from cachelayer.web.portraits import portrait
-from cachelayer.web.visit import Visit
+from cachelayer.web.fingerprints.configuration import Configuration, read_configuration
+from cachelayer.web.fingerprints.objects import fingerprint_of
+from cachelayer.web.http.adapter import ViewAdapter
 
 _ON_THE_APP = "_cachelayer_app"
 
@@ -26,16 +26,16 @@ _ON_THE_APP = "_cachelayer_app"
 class _App:
     """What is known of one app. It is kept on the app, and so ends with it."""
 
-    settings: dict[str, tuple[object, Fingerprint]] = field(default_factory=dict)
+    settings: dict[str, tuple[object, Configuration]] = field(default_factory=dict)
     views: dict["Apps", "_Use"] = field(default_factory=dict)
 
-    def fingerprint_of(self, name: str, value: object, app: object) -> Fingerprint:
+    def fingerprint_of(self, name: str, value: object, app: object) -> Configuration:
         """A setting is read once, for all views, and again only if it is replaced."""
         known = self.settings.get(name)
         if known is None or known[0] is not value:
-            new = fingerprint(f"app.{name}", value, app)
+            new = read_configuration(f"app.{name}", value, app)
             if known and new.libraries:  # Their digests leave out much, so they may equal the old ones.
-                new = new._replace(digest=digest(portrait(value) or secrets.token_hex()))
+                new = new._replace(digest=digest(fingerprint_of(value) or secrets.token_hex()))
             known = self.settings[name] = value, new
         return known[1]
 
@@ -75,30 +75,30 @@ class Apps:
         self._reads_templates = reads_templates
         self._without_app = _App()
 
-    def key(self, visit: Visit) -> bytes:
-        use, settings = self._known(visit).views.get(self), visit.app_settings
+    def key(self, adapter: ViewAdapter) -> bytes:
+        use, settings = self._known(adapter).views.get(self), adapter.app_settings
         if use and len(settings) == len(use.values) and all(map(is_, settings.values(), use.values)):
             return use.key
-        return self._renew(visit, use).key
+        return self._renew(adapter, use).key
 
-    def parts(self, visit: Visit) -> Mapping[str, Hashable]:
+    def parts(self, adapter: ViewAdapter) -> Mapping[str, Hashable]:
         """The fingerprint of each setting, under the name that `ignore` takes."""
-        return self._known(visit).views[self].parts
+        return self._known(adapter).views[self].parts
 
-    def _known(self, visit: Visit) -> _App:
-        if visit.app is None:
+    def _known(self, adapter: ViewAdapter) -> _App:
+        if adapter.app is None:
             return self._without_app
-        attributes = vars(visit.app)
+        attributes = vars(adapter.app)
         return attributes.get(_ON_THE_APP) or attributes.setdefault(_ON_THE_APP, _App())  # type: ignore[no-any-return]
 
-    def _renew(self, visit: Visit, old: _Use | None) -> _Use:
-        app, known, settings = visit.app, self._known(visit), dict(visit.app_settings)
-        fixed = old.fixed if old else self._fixed(visit)
+    def _renew(self, adapter: ViewAdapter, old: _Use | None) -> _Use:
+        app, known, settings = adapter.app, self._known(adapter), dict(adapter.app_settings)
+        fixed = old.fixed if old else self._fixed(adapter)
         parts, unknown = dict[str, Hashable](), list(fixed.unknown)
         for name, value in settings.items():
-            if (part := f"app.{name}") in visit.rules.ignored:
+            if (part := f"app.{name}") in adapter.rules.ignored:
                 continue
-            if old and part in old.parts and visit.may_be_counter(value) and name not in self._named:
+            if old and part in old.parts and adapter.may_be_counter(value) and name not in self._named:
                 parts[part] = old.parts[part]
             else:
                 found = known.fingerprint_of(name, value, app)
@@ -115,14 +115,14 @@ class Apps:
         known.views[self] = use
         return use
 
-    def _fixed(self, visit: Visit) -> _Fixed:
+    def _fixed(self, adapter: ViewAdapter) -> _Fixed:
         """The variant has what the view had captured at decoration. A factory may go on to fill that in."""
-        walk, own = Walk(), fingerprint(self._name, self._view, visit.app, visit.instance)
-        app = fingerprint(f"the app of {self._name}", tuple(visit.app_parts()), visit.app)
+        walk, own = Walk(), read_configuration(self._name, self._view, adapter.app, adapter.instance)
+        app = read_configuration(f"the app of {self._name}", tuple(adapter.app_parts()), adapter.app)
         captured = Context().run(walk.fingerprint, self._view)  # Where no proxy leads to this request.
         data = [value for _, snapshot in walk.mutable if _is_a_store(value := snapshot.get())]
-        unknown = [*own.unknown, *app.unknown, *(each for each in data if each is not visit.app)]
-        templates = self._templates([visit.app, *own.engines, *app.engines])
+        unknown = [*own.unknown, *app.unknown, *(each for each in data if each is not adapter.app)]
+        templates = self._templates([adapter.app, *own.engines, *app.engines])
         return _Fixed(digest((captured, own.libraries, app.digest, templates)), unknown, walk.mutable)
 
     def _templates(self, engines: list[object]) -> str | None:

@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 
 from cachelayer.serialization.classes import class_name
 from cachelayer.serialization.keys import PLAIN
-from cachelayer.strategies.fingerprint import is_from_library
-from cachelayer.web.large_objects import LargeObjects
-from cachelayer.web.stand_ins import RECORDS, ROWS, StandIn, own_attributes, stand_in_for
+from cachelayer.strategies.object_parts import is_from_library
+from cachelayer.web.fingerprints.extractors import RECORDS, ROWS, Extractor, extractor_for, own_attributes
+from cachelayer.web.fingerprints.large_objects import LargeObjects
 
 # Costs are in plain values, such as one number.
 _COST_FOR_A_REQUEST, _COST_OF_AN_OBJECT, _BYTES_IN_A_VALUE = 5000, 5, 64
@@ -36,16 +36,16 @@ _large_objects = {False: LargeObjects(), True: LargeObjects()}
 """By `by_own_key`."""
 
 
-def portrait(
+def fingerprint_of(
     value: Any,
-    watched: Collection[object] = (),
+    tracked: Collection[object] = (),
     can_track: Callable[[object], bool] | None = None,
     by_own_key: bool = False,
     on_row: Callable[[object], None] | None = None,
 ) -> Hashable:
     """Equal only for objects that are alike, in any process. None if there is no telling.
 
-    It may refer to objects that are `watched`, or that `can_track` accepts, since what is read of those is
+    It may refer to objects that are `tracked`, or that `can_track` accepts, since what is read of those is
     noted. An object's `__cache_key__` stands for it if `by_own_key`, and otherwise only as a last resort.
     `on_row` is called with each database row that is read.
     """
@@ -56,7 +56,7 @@ def portrait(
         return None
     for uses_keys in (True,) if by_own_key else (False, True):
         try:
-            return _of_flat_object(value, uses_keys) or _Walk(watched, can_track, uses_keys, on_row).of(value)
+            return _of_flat_object(value, uses_keys) or _Walk(tracked, can_track, uses_keys, on_row).of(value)
         except Exception:  # Such as pickle's TypeError, or whatever a lazy object raises.
             continue
     return None
@@ -65,12 +65,12 @@ def portrait(
 def _of_flat_object(value: Any, by_own_key: bool) -> Hashable:
     """The quick way for the usual case, such as a user with a name and a list of roles. None for others."""
     cls: Any = type(value)
-    name, has_own_key, is_proxy, stand_in = _traits(cls)
+    name, has_own_key, is_proxy, extractor = _traits(cls)
     if cls in _CONTAINERS:
         return _digest(value) if _is_flat(value) else None
-    if stand_in not in RECORDS or stand_in is None or is_proxy or (has_own_key and by_own_key):
+    if extractor not in RECORDS or extractor is None or is_proxy or (has_own_key and by_own_key):
         return None
-    parts = stand_in(value)
+    parts = extractor(value)
     for part in parts:
         kind = type(part)
         is_short = kind in _NUMBERS or (kind is str and len(part) < _LONG_TEXT)
@@ -102,12 +102,12 @@ class _Part(NamedTuple):
 class _Walk:
     def __init__(
         self,
-        watched: Collection[object],
+        tracked: Collection[object],
         can_track: Callable[[object], bool] | None,
         by_own_key: bool,
         on_row: Callable[[object], None] | None,
     ) -> None:
-        self._watched, self._can_track, self._by_own_key = watched, can_track, by_own_key
+        self._tracked, self._can_track, self._by_own_key = tracked, can_track, by_own_key
         self._on_row = on_row
         self._large = _large_objects[by_own_key]
         self._cost = 0
@@ -168,7 +168,7 @@ class _Walk:
         if fingerprint := self._large.get(value):
             return fingerprint
         if type(value) not in _CONTAINERS and (
-            key in map(id, self._watched) or (self._can_track and self._can_track(value))
+            key in map(id, self._tracked) or (self._can_track and self._can_track(value))
         ):
             self._reach = _OUTSIDE
             return ("tracked",)
@@ -198,7 +198,7 @@ class _Walk:
         if issubclass(cls, type):
             return "class", class_name(value)
         self._cost += _COST_OF_AN_OBJECT
-        name, has_own_key, is_proxy, stand_in = _traits(cls)
+        name, has_own_key, is_proxy, extractor = _traits(cls)
         if has_own_key and self._by_own_key:
             key = value.__cache_key__
             return "key", name, self.each([key() if callable(key) else key])
@@ -206,12 +206,12 @@ class _Walk:
             content = self.each([value._get_current_object()])
             self._reach = _OUTSIDE
             return "proxy", content
-        if stand_in:
+        if extractor:
             self._is_in_whole |= cls is MappingProxyType and len(value) > _MANY_ITEMS
-            parts = stand_in(value)
-            if self._on_row and stand_in in ROWS:
+            parts = extractor(value)
+            if self._on_row and extractor in ROWS:
                 self._on_row(value)
-            return "stand-in", name, self.each(parts)
+            return "extractor", name, self.each(parts)
         return "object", self._pickled(value)
 
     def _items(self, container: Collection[object], parts: Sequence[Any]) -> list[Any]:
@@ -241,9 +241,9 @@ class _Walk:
 
 
 @lru_cache(1000)
-def _traits(cls: Any) -> tuple[str, bool, bool, StandIn | None]:
+def _traits(cls: Any) -> tuple[str, bool, bool, Extractor | None]:
     name = class_name(cls)
-    return name, hasattr(cls, "__cache_key__"), hasattr(cls, "_get_current_object"), stand_in_for(cls)
+    return name, hasattr(cls, "__cache_key__"), hasattr(cls, "_get_current_object"), extractor_for(cls)
 
 
 @lru_cache(1000)

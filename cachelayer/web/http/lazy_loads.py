@@ -6,8 +6,8 @@ dependency of the page, such as "lazy:g.user/0.roles", and later requests load a
 
 from collections.abc import Iterator
 
-from cachelayer.web import rows
-from cachelayer.web.watching import ABSENT
+from cachelayer.web.fingerprints import rows
+from cachelayer.web.http.tracking import ABSENT
 
 PREFIX = "lazy:"
 KEY = "key"

@@ -15,32 +15,32 @@ from cachelayer.serialization.names import tag_name
 from cachelayer.strategies.keying import Keying
 from cachelayer.strategies.parameters import Parameters
 from cachelayer.strategies.tagging import make_tagger
-from cachelayer.web.advice import cure_for, cure_for_connections
-from cachelayer.web.connections import connection_parameters
-from cachelayer.web.options import Setup
-from cachelayer.web.visit import Visit
+from cachelayer.web.fingerprints.connections import connection_parameters
+from cachelayer.web.http.adapter import ViewAdapter
+from cachelayer.web.pages.advice import advice_for, advice_for_connections
+from cachelayer.web.pages.options import ViewConfig
 
 
 class _Bound:
     """The options, fitted to one set of names."""
 
-    def __init__(self, setup: Setup, names: tuple[str, ...], view_name: str) -> None:
-        def stand_in() -> None: ...
+    def __init__(self, config: ViewConfig, names: tuple[str, ...], view_name: str) -> None:
+        def placeholder() -> None: ...
 
-        vars(stand_in)["__signature__"] = inspect.Signature(
+        vars(placeholder)["__signature__"] = inspect.Signature(
             [Parameter(n, Parameter.POSITIONAL_OR_KEYWORD) for n in names]
         )
-        options, parameters = setup.options, Parameters(stand_in, view_name)
-        keying = Keying(parameters, setup.rules.ignored.intersection(names) - {"request"}, options.key)
+        options, parameters = config.options, Parameters(placeholder, view_name)
+        keying = Keying(parameters, config.rules.ignored.intersection(names) - {"request"}, options.key)
         self.key = keying.local_key
         self.tags = make_tagger(keying, options.tags)
         self.fallback = options.fallback and parameters.adapt(options.fallback, "fallback")[0]
 
 
 class Arguments:
-    def __init__(self, setup: Setup, view: Callable[..., Any], name: str, is_bound: bool) -> None:
+    def __init__(self, config: ViewConfig, view: Callable[..., Any], name: str, is_bound: bool) -> None:
         parameters = Parameters(view, name)
-        self._setup, self._name, self._ignored = setup, name, setup.rules.ignored
+        self._config, self._name, self._ignored = config, name, config.rules.ignored
         self._positional = [p.name for p in parameters.all if p.kind <= Parameter.POSITIONAL_OR_KEYWORD]
         is_method = self._positional[:1] in (["self"], ["cls"])
         self._positional, self._skipped = self._positional[is_method:], is_method and not is_bound
@@ -53,9 +53,9 @@ class Arguments:
                     f"{error}. Other things need a prefix, as in 'header:name' or 'cookie:name'"
                 ) from None
         connections = [each for each in connection_parameters(view) if each not in self._ignored]
-        if connections and not setup.options.key:
-            names, cure = ", ".join(map(repr, connections)), cure_for_connections(connections)
-            raise ConfigError(f"{name} is given {names}, and a connection can't be part of a key. {cure}")
+        if connections and not config.options.key:
+            names, hint = ", ".join(map(repr, connections)), advice_for_connections(connections)
+            raise ConfigError(f"{name} is given {names}, and a connection can't be part of a key. {hint}")
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if len(args) <= self._skipped:
@@ -66,10 +66,10 @@ class Arguments:
             for index, value in enumerate(args[self._skipped :])
         } | kwargs
 
-    def key(self, visit: Visit, given: Mapping[str, Any]) -> Hashable:
+    def key(self, adapter: ViewAdapter, given: Mapping[str, Any]) -> Hashable:
         """Those from the path too, since middleware may have changed or added some."""
-        if self._setup.options.key:
-            bound, arguments = self._bind(visit, given)
+        if self._config.options.key:
+            bound, arguments = self._bind(adapter, given)
             return bound.key(arguments)
         keyed, incomparable = [], {}
         for name, value in given.items():
@@ -77,30 +77,30 @@ class Arguments:
                 continue
             if type(value) in PLAIN:
                 keyed.append((name, value))
-            elif not (isinstance(value, visit.plumbing) or value is visit.instance):
-                keyed.append((name, fingerprint := visit.fingerprint(value, by_own_key=True)))
+            elif not (isinstance(value, adapter.framework_types) or value is adapter.instance):
+                keyed.append((name, fingerprint := adapter.fingerprint(value, by_own_key=True)))
                 if fingerprint is None:
                     incomparable[name] = value
         if incomparable:
             raise UncacheableArgument(
                 f"{self._name} is given {', '.join(map(repr, incomparable))}, which can't be part of a key. "
-                + cure_for(incomparable)
+                + advice_for(incomparable)
             )
         return tuple(keyed)
 
-    def tags(self, visit: Visit, given: Mapping[str, Any]) -> list[bytes]:
-        bound, arguments = self._bind(visit, given)
+    def tags(self, adapter: ViewAdapter, given: Mapping[str, Any]) -> list[bytes]:
+        bound, arguments = self._bind(adapter, given)
         return list(map(tag_name, bound.tags(arguments)))
 
-    def fallback(self, visit: Visit, given: Mapping[str, Any]) -> Any:
-        bound, arguments = self._bind(visit, given)
+    def fallback(self, adapter: ViewAdapter, given: Mapping[str, Any]) -> Any:
+        bound, arguments = self._bind(adapter, given)
         assert bound.fallback
         return bound.fallback(arguments)
 
-    def _bind(self, visit: Visit, given: Mapping[str, Any]) -> tuple[_Bound, tuple[Any, ...]]:
-        offered = {**given, **visit.path_params, **given}
-        offered.setdefault("request", visit.request)
+    def _bind(self, adapter: ViewAdapter, given: Mapping[str, Any]) -> tuple[_Bound, tuple[Any, ...]]:
+        offered = {**given, **adapter.path_params, **given}
+        offered.setdefault("request", adapter.request)
         names = tuple([name for name in offered if name.isidentifier() and not iskeyword(name)])
         if names not in self._bound:
-            self._bound[names] = _Bound(self._setup, names, self._name)
+            self._bound[names] = _Bound(self._config, names, self._name)
         return self._bound[names], tuple(map(offered.get, names))

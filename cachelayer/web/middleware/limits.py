@@ -4,7 +4,7 @@ import inspect
 import json
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, partial
-from typing import Any, Protocol, TypedDict
+from typing import Any, TypedDict
 
 from cachelayer.cache import Cache
 from cachelayer.config import reject_unknown
@@ -15,10 +15,9 @@ from cachelayer.traffic import Decision, RateLimiter, Rule
 from cachelayer.traffic.limiter import Rules
 from cachelayer.traffic.names import key_part
 from cachelayer.traffic.state import OnOutage
-from cachelayer.web.clients import Proxies
-from cachelayer.web.decorating import Recipe
-from cachelayer.web.visit import HANDLERS, Reply, Visit
-from cachelayer.web.watching import ADDRESS
+from cachelayer.web.decorating import DecoratorSpec
+from cachelayer.web.http.adapter import HANDLERS, RequestAdapter, ResponseParts, ViewAdapter
+from cachelayer.web.middleware.clients import Proxies
 
 AnyRules = Rules | Rule | str | None
 _KNOWN = ("ip", "user", "api_key", "route")
@@ -37,18 +36,6 @@ class LimitOptions(TypedDict, total=False):
     on_outage: OnOutage
 
 
-class Asker(Protocol):
-    """A visit, or a request that middleware has."""
-
-    request: Any
-
-    def header(self, name: str) -> str | None: ...
-    def look_up(self, fact: str) -> object: ...
-    def route(self) -> str: ...
-    async def user_id(self) -> object: ...
-    async def querying(self, work: Callable[[], Any]) -> Any: ...
-
-
 class _Function:
     def __init__(self, function: object, option: str) -> None:
         if not callable(function):
@@ -56,8 +43,12 @@ class _Function:
         self._function, self._option = function, option
         self._parameters = list(inspect.signature(function).parameters.values())
 
-    async def __call__(self, runtime: Runtime, asker: Asker, given: Mapping[str, Any]) -> Any:
-        offered = {**dict.fromkeys(_NAMES_OF_THE_REQUEST, asker.request), **given, "request": asker.request}
+    async def __call__(self, runtime: Runtime, adapter: RequestAdapter, given: Mapping[str, Any]) -> Any:
+        offered = {
+            **dict.fromkeys(_NAMES_OF_THE_REQUEST, adapter.request),
+            **given,
+            "request": adapter.request,
+        }
         for each in self._parameters:
             if (
                 each.name not in offered
@@ -70,7 +61,7 @@ class _Function:
         call = partial(
             self._function, **{p.name: offered[p.name] for p in self._parameters if p.name in offered}
         )
-        result = await asker.querying(call)
+        result = await adapter.run_blocking(call)
         if inspect.iscoroutine(result) and not runtime.loop():
             result.close()
             raise ConfigError(f"{self._option} can't be async here, as the request is served by sync code")
@@ -113,28 +104,33 @@ class RequestLimits:
         return limiter
 
     async def decide(
-        self, runtime: Runtime, limiter: RateLimiter, asker: Asker, given: Mapping[str, Any], by_route: bool
+        self,
+        runtime: Runtime,
+        limiter: RateLimiter,
+        adapter: RequestAdapter,
+        given: Mapping[str, Any],
+        by_route: bool,
     ) -> Decision:
         """`by_route` keeps routes apart whose views have one name, as those of one factory or class do."""
-        cost = self._cost if isinstance(self._cost, int) else await self._cost(runtime, asker, given)
+        cost = self._cost if isinstance(self._cost, int) else await self._cost(runtime, adapter, given)
         subjects: dict[str, object] = dict.fromkeys(limiter.subjects)
         for rule in limiter.subjects if cost != 0 else ():
             if rule in self._keys:
-                subject = await self._keys[rule](runtime, asker, given)
+                subject = await self._keys[rule](runtime, adapter, given)
             else:
-                subject = asker.route() if rule == "route" else await self._subject(rule, asker)
+                subject = adapter.route() if rule == "route" else await self._subject(rule, adapter)
             is_kept_apart = by_route and not self.is_shared and subject is not None
-            subjects[rule] = f"{_short(asker.route())}:{key_part(subject)}" if is_kept_apart else subject
-        plan = await self._plan(runtime, asker, given) if self._plan else None
+            subjects[rule] = f"{_short(adapter.route())}:{key_part(subject)}" if is_kept_apart else subject
+        plan = await self._plan(runtime, adapter, given) if self._plan else None
         return await limiter._hit(runtime, subjects, cost or 1, plan, True)
 
-    async def _subject(self, rule: str, asker: Asker) -> str:
+    async def _subject(self, rule: str, adapter: RequestAdapter) -> str:
         """Whoever has no user or key counts by address."""
-        if rule == "user" and (user := await asker.user_id()) is not None:
+        if rule == "user" and (user := await adapter.user_id()) is not None:
             return f"user:{key_part(user)}"
-        if rule == "api_key" and (key := asker.header("x-api-key") or asker.header("authorization")):
+        if rule == "api_key" and (key := adapter.header("x-api-key") or adapter.header("authorization")):
             return f"key:{digest(key).decode()}"  # No secret goes to the server.
-        return self._proxies.client(asker.look_up(ADDRESS), asker.header("x-forwarded-for"))
+        return self._proxies.client(adapter.peer_address(), adapter.header("x-forwarded-for"))
 
 
 @lru_cache(1000)
@@ -142,27 +138,27 @@ def _short(route: str) -> str:
     return digest(route, 4).decode()
 
 
-def refusal(status: int, problem: str, headers: Mapping[str, str], **more: object) -> Reply:
+def refusal(status: int, problem: str, headers: Mapping[str, str], **more: object) -> ResponseParts:
     body = json.dumps({"detail": problem, **more}).encode()
     fixed = {
         "Content-Type": "application/json",
         "Content-Length": str(len(body)),
         "Cache-Control": "no-store",
     }
-    return Reply(status, [*fixed.items(), *headers.items()], body)
+    return ResponseParts(status, [*fixed.items(), *headers.items()], body)
 
 
-def outcome(limiter: RateLimiter, decision: Decision) -> Reply | list[tuple[str, str]]:
+def outcome(limiter: RateLimiter, decision: Decision) -> ResponseParts | list[tuple[str, str]]:
     """The refusal, or else the headers to add."""
     if not decision.allowed:
         return refusal(429, "Too many requests.", decision.headers())
     return [] if limiter.dry_run else list(decision.headers().items())
 
 
-def limiting(where: Cache | RateLimiter, rules: AnyRules, options: Mapping[str, Any]) -> Recipe:
+def limiting(where: Cache | RateLimiter, rules: AnyRules, options: Mapping[str, Any]) -> DecoratorSpec:
     handlers = ("dispatch_request",), HANDLERS[:-1]
-    return Recipe(
-        partial(_LimitedView, RequestLimits(where, rules, options)), handlers, must_follow_guards=False
+    return DecoratorSpec(
+        partial(_LimitedView, RequestLimits(where, rules, options)), handlers, is_cache=False
     )
 
 
@@ -175,10 +171,17 @@ class _LimitedView:
         return {}
 
     async def serve(
-        self, runtime: Runtime, visit: Visit, view: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+        self,
+        runtime: Runtime,
+        adapter: ViewAdapter,
+        view: Callable[..., Any],
+        args: Any,
+        kwargs: dict[str, Any],
     ) -> Any:
-        given = {**visit.path_params, **kwargs}
-        result = outcome(self._limiter, await self._limits.decide(runtime, self._limiter, visit, given, True))
-        if isinstance(result, Reply):
-            return visit.build(result.status, result.headers, result.body or b"", (), None)
-        return visit.mark(await visit.call(partial(view, *args, **kwargs)), result)
+        given = {**adapter.path_params, **kwargs}
+        result = outcome(
+            self._limiter, await self._limits.decide(runtime, self._limiter, adapter, given, True)
+        )
+        if isinstance(result, ResponseParts):
+            return adapter.build(result.status, result.headers, result.body or b"", (), None)
+        return adapter.mark(await adapter.call(partial(view, *args, **kwargs)), result)

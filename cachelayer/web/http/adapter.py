@@ -7,17 +7,17 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cachelayer.serialization.keys import digest
-from cachelayer.web import lazy_loads
-from cachelayer.web.portraits import portrait
-from cachelayer.web.rules import Matcher, Rules, header_name
-from cachelayer.web.watching import ABSENT, HEADERS, SELF, SESSION, Watch
+from cachelayer.web.fingerprints.objects import fingerprint_of
+from cachelayer.web.http import lazy_loads
+from cachelayer.web.http.key_rules import KeyRules, Matcher, header_name
+from cachelayer.web.http.tracking import ABSENT, ADDRESS, HEADERS, SELF, SESSION, Tracker
 
 HANDLERS = ("get", "head", "post", "put", "patch", "delete", "options")
 
 Headers = Sequence[tuple[str, str]]
 
 
-class Reply(NamedTuple):
+class ResponseParts(NamedTuple):
     """A response, taken apart."""
 
     status: int
@@ -30,18 +30,50 @@ class Reply(NamedTuple):
     """False if the body is the view's data, which something further out will serialize."""
 
 
-class Visit(ABC):
+class RequestAdapter(ABC):
+    """One request, in any framework or server. This is all that rate limits and the waiting room need."""
+
     request: Any
-    method: str
+    """The framework's request. In middleware, it is the ASGI scope or the WSGI environment."""
     path: str
-    place: Hashable
+    is_secure = False
+    """Whether it came over HTTPS. Only middleware sets this."""
+
+    @abstractmethod
+    def header(self, name: str) -> str | None:
+        """The value of a header, by its lower-case name."""
+
+    @abstractmethod
+    def peer_address(self) -> object:
+        """The address of the client, or of the proxy in front of the app."""
+
+    @abstractmethod
+    async def user_id(self) -> object:
+        """The id of the authenticated user, or None."""
+
+    @abstractmethod
+    def route(self) -> str:
+        """A name that is the same for all URLs of a route, and in every process."""
+
+    async def run_blocking(self, work: Callable[[], Any]) -> Any:
+        """Run code that may query a database, in a thread if the framework demands it."""
+        return work()
+
+
+class ViewAdapter(RequestAdapter):
+    """A request that has reached a view. It adds what it takes to run the view and to answer."""
+
+    unsupported: str | None = None
+    """Why pages can't be cached with this release of the framework."""
+    method: str
+    base_key: Hashable
     """The scheme, the path, and whatever else the framework has settled, such as the language."""
     query: str
     """As sent, in Latin-1."""
     headers: Iterable[tuple[Any, Any]]
     """ASGI's pairs, or the items of a WSGI environment."""
     path_params: Mapping[str, Any]
-    plumbing: tuple[type, ...] = ()
+    framework_types: tuple[type, ...] = ()
     """Arguments of these types are no part of a key."""
     identity: object = None
     """The user, if one has been resolved."""
@@ -49,12 +81,12 @@ class Visit(ABC):
     """None where a process has only one."""
     app_settings: Mapping[str, object] = {}
     """The app's own, which it may replace while it runs."""
-    settled_context: Collection[str] = ()
-    """The modules whose context variables `place` accounts for."""
+    keyed_context: Collection[str] = ()
+    """The modules whose context variables `base_key` accounts for."""
     has_language = False
-    """Whether `place` has Django's language and time zone."""
+    """Whether `base_key` has Django's language and time zone."""
     is_public = False
-    rules: Rules
+    rules: KeyRules
     """Set by the view that it has come to."""
     declared_query: Matcher | None = None
     other_requests: tuple[object, ...] = ()
@@ -68,11 +100,11 @@ class Visit(ABC):
     """None until a fingerprint meets a database row."""
 
     @abstractmethod
-    def look_up(self, fact: str) -> object:
-        """What this request has for a fact that `watching` notes. It may block if that `is_slow`."""
+    def look_up(self, dependency: str) -> object:
+        """What this request has for a dependency that `tracking` notes. It may block if that `is_slow`."""
 
     @abstractmethod
-    def watching(self, watch: Watch) -> AbstractContextManager[object]:
+    def tracking(self, tracker: Tracker) -> AbstractContextManager[object]:
         """Make this a GET for the canonical query, and note what is read of it."""
 
     @abstractmethod
@@ -84,7 +116,7 @@ class Visit(ABC):
         """`call`, and make a finished response of the result."""
 
     @abstractmethod
-    def take_apart(self, response: Any) -> Reply: ...
+    def parts_of(self, response: Any) -> ResponseParts: ...
 
     @abstractmethod
     def build(self, status: int, headers: Headers, body: bytes, extras: Any, own: Any) -> Any:
@@ -92,59 +124,46 @@ class Visit(ABC):
 
     @abstractmethod
     def mark(self, result: Any, headers: Headers) -> Any:
-        """Add headers to what a view returned, by `pages.add_headers`."""
+        """Add headers to what a view returned, by `responses.add_headers`."""
 
     @abstractmethod
     def status_of(self, error: Exception) -> int | None:
         """For an exception that is the framework's way to answer."""
 
     @abstractmethod
-    def header(self, name: str) -> str | None:
-        """By its lower-case name."""
-
-    @abstractmethod
-    async def user_id(self) -> object:
-        """Of the user that the framework has authenticated, or None."""
-
-    @abstractmethod
-    def route(self) -> str:
-        """The same for all URLs of a route, and in every process."""
-
-    @abstractmethod
     def app_parts(self) -> Iterable[object]:
         """What else, beyond its settings, makes the app differ from another of the same factory."""
+
+    def peer_address(self) -> object:
+        return self.look_up(ADDRESS)
 
     def may_be_counter(self, setting: object) -> bool:
         return False
 
     def can_track(self, value: object) -> bool:
-        """Whether it is another object for this request, whose reads `watching` will note from now on."""
+        """Whether it is another object for this request, whose reads `tracking` will note from now on."""
         return False
 
-    def is_slow(self, fact: str) -> bool:
+    def is_slow(self, dependency: str) -> bool:
         """Whether working it out may take a query."""
-        return fact.startswith(lazy_loads.PREFIX)
+        return dependency.startswith(lazy_loads.PREFIX)
 
-    async def querying(self, work: Callable[[], Any]) -> Any:
-        """Do work that may take a query."""
-        return work()
-
-    async def loading(self, work: Callable[[], Any]) -> Any:
+    async def run_query(self, work: Callable[[], Any]) -> Any:
         """Do work that is likely to take a query."""
-        return await self.querying(work)
+        return await self.run_blocking(work)
 
     def load_early(self) -> None:
-        """Load what can't be first read under `watching`."""
-        self.portrait_of(SESSION)
+        """Load what can't be first read under `tracking`."""
+        self.dependency_fingerprint(SESSION)
 
     @property
-    def _portraits(self) -> dict[str, Hashable]:
+    def _fingerprints(self) -> dict[str, Hashable]:
         return vars(self).setdefault("_known", {})  # type: ignore[no-any-return]
 
     def fingerprint(self, value: object, by_own_key: bool = False, source: str = lazy_loads.KEY) -> Hashable:
         """None if the value can't be compared."""
-        watched = self.request, self.instance, self.app, *self.other_requests
-        return portrait(value, watched, self.can_track, by_own_key, partial(self._note_row, source))
+        tracked = self.request, self.instance, self.app, *self.other_requests
+        return fingerprint_of(value, tracked, self.can_track, by_own_key, partial(self._note_row, source))
 
     def _note_row(self, source: str, row: object) -> None:
         self.lazy = self.lazy or lazy_loads.LazyLoads()
@@ -153,27 +172,27 @@ class Visit(ABC):
     async def fingerprints(self, values: Sequence[object]) -> list[Hashable]:
         found = list(map(self.fingerprint, values))
         if None in found:  # A lazy object may need a query.
-            found = await self.querying(lambda: list(map(self.fingerprint, values)))
+            found = await self.run_blocking(lambda: list(map(self.fingerprint, values)))
         return found
 
-    def portrait_of(self, fact: str) -> Hashable:
+    def dependency_fingerprint(self, dependency: str) -> Hashable:
         """As it was when first asked for, since the view may change it. None if it can't be compared."""
-        if fact not in self._portraits:
-            self._portraits[fact] = self.fingerprint(self.value_of(fact), source=fact)
-        return self._portraits[fact]
+        if dependency not in self._fingerprints:
+            self._fingerprints[dependency] = self.fingerprint(self.value_of(dependency), source=dependency)
+        return self._fingerprints[dependency]
 
-    def value_of(self, fact: str) -> object:
-        if fact == HEADERS:
+    def value_of(self, dependency: str) -> object:
+        if dependency == HEADERS:
             return sorted(filter(None, (header_name(name) for name, _ in self.headers)))
-        if fact == SELF:
+        if dependency == SELF:
             return self.own_attributes()
-        if fact.startswith(lazy_loads.PREFIX):
-            if (source := lazy_loads.source_of(fact)) != lazy_loads.KEY:
-                self.portrait_of(source)
-            return self.lazy.load(fact) if self.lazy else ABSENT
-        if fact.startswith("self."):
-            return vars(self.instance).get(fact[5:], ABSENT) if self.instance is not None else ABSENT
-        return self.header(fact[7:]) if fact.startswith("header:") else self.look_up(fact)
+        if dependency.startswith(lazy_loads.PREFIX):
+            if (source := lazy_loads.source_of(dependency)) != lazy_loads.KEY:
+                self.dependency_fingerprint(source)
+            return self.lazy.load(dependency) if self.lazy else ABSENT
+        if dependency.startswith("self."):
+            return vars(self.instance).get(dependency[5:], ABSENT) if self.instance is not None else ABSENT
+        return self.header(dependency[7:]) if dependency.startswith("header:") else self.look_up(dependency)
 
     def own_attributes(self) -> list[str]:
         """What a view class has put on `self` before its handler runs."""
@@ -183,15 +202,17 @@ class Visit(ABC):
             if not (name in self.usual_attributes or name in HANDLERS or value is self.request)
         )
 
-    async def digest_of(self, facts: Sequence[str]) -> bytes:
+    async def digest_of(self, dependencies: Sequence[str]) -> bytes:
         def work() -> bytes:
-            return digest(tuple(map(self.portrait_of, facts)))
+            return digest(tuple(map(self.dependency_fingerprint, dependencies)))
 
-        is_slow = any(self.is_slow(fact) for fact in facts if fact not in self._portraits)
-        return await self.loading(work) if is_slow else work()
+        is_slow = any(
+            self.is_slow(dependency) for dependency in dependencies if dependency not in self._fingerprints
+        )
+        return await self.run_query(work) if is_slow else work()
 
     @contextmanager
-    def watching_session(self, watch: Watch) -> Iterator[None]:
+    def tracking_session(self, tracker: Tracker) -> Iterator[None]:
         """All three frameworks flag a session that is read or changed, and send its cookie after the view."""
         session = self.session
         before = {flag: getattr(session, flag) for flag in ("accessed", "modified") if hasattr(session, flag)}
@@ -201,17 +222,17 @@ class Visit(ABC):
             yield
         finally:
             if getattr(session, "accessed", False):
-                watch.note(SESSION)
+                tracker.note(SESSION)
             if getattr(session, "modified", False) or (
-                SESSION in watch.read
-                and portrait(self.look_up(SESSION)) not in (None, self.portrait_of(SESSION))
+                SESSION in tracker.read
+                and fingerprint_of(self.look_up(SESSION)) not in (None, self.dependency_fingerprint(SESSION))
             ):
-                watch.sign = "session-changed"
+                tracker.private_reason = "session-changed"
             for flag in filter(before.get, before):
                 setattr(session, flag, True)
 
     async def prepare(self) -> None:
         was_accessed = getattr(self.session, "accessed", True)
-        await self.querying(self.load_early)
+        await self.run_blocking(self.load_early)
         if not was_accessed:  # Or the response would say that it varies by cookie.
             self.session.accessed = False

@@ -8,7 +8,7 @@ from math import inf
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from cachelayer.web.visit import Headers, Reply, Visit
+from cachelayer.web.http.adapter import Headers, ResponseParts, ViewAdapter
 
 _KEPT_BY_DEFAULT = {200, 201, 203, 204, 300, 301, 308, 404, 410}
 _LIMIT, _LEFT = "x-ratelimit-", "x-ratelimit-remaining"
@@ -41,14 +41,14 @@ class Page(NamedTuple):
     """The same, for a request with credentials."""
     body: bytes
     extras: tuple[tuple[str, Any], ...]
-    born: float
+    created_at: float
     ttl: float
     initial_age: int
     """The response's own `Age`."""
     may_go_stale: bool
-    facts: tuple[str, ...]
+    dependencies: tuple[str, ...]
     """What its view read beyond the key."""
-    facts_digest: bytes
+    dependencies_digest: bytes
 
 
 def values(headers: Headers, name: str) -> list[str]:
@@ -82,11 +82,11 @@ def own_age(headers: Headers) -> int:
     return int(seconds[:12]) if seconds.isdecimal() else 0
 
 
-def why_not_kept(reply: Reply, max_body: int, may_go_stale: bool) -> str | None:
-    status, headers, body = reply[:3]
+def why_not_kept(parts: ResponseParts, max_body: int, may_go_stale: bool) -> str | None:
+    status, headers, body = parts[:3]
     control, life = directives(headers), allowed_life(headers)
     if body is None:
-        return "stream" if reply.is_final else "not-plain-data"
+        return "stream" if parts.is_final else "not-plain-data"
     if values(headers, "set-cookie"):
         return "set-cookie"
     for directive in (
@@ -108,11 +108,11 @@ def why_not_kept(reply: Reply, max_body: int, may_go_stale: bool) -> str | None:
     return "too-large" if len(body) > max_body else None
 
 
-def kept_headers(reply: Reply, path: str, query: str | None) -> tuple[tuple[str, str], ...]:
+def kept_headers(parts: ResponseParts, path: str, query: str | None) -> tuple[tuple[str, str], ...]:
     """The response's own, with a validator and the canonical URL. `query` is None if there is no telling."""
-    status, body = reply.status, reply.body or b""
-    headers = [header for header in reply.headers if not is_for_one_request(header[0])]
-    if status == 200 and reply.is_final and not values(headers, "etag"):
+    status, body = parts.status, parts.body or b""
+    headers = [header for header in parts.headers if not is_for_one_request(header[0])]
+    if status == 200 and parts.is_final and not values(headers, "etag"):
         headers.append(("ETag", f'"{blake2b(body, digest_size=16).hexdigest()}"'))
     links = values(headers, "link")
     own_links = ",".join(links).encode(errors="replace")
@@ -143,12 +143,12 @@ def made_private(headers: Headers) -> tuple[tuple[str, str], ...]:
     return (*others, ("Cache-Control", ", ".join(["private", *rest])))
 
 
-def is_unchanged(headers: Headers, visit: Visit) -> bool:
+def is_unchanged(headers: Headers, adapter: ViewAdapter) -> bool:
     """Whether the client holds this very page."""
-    if (held := visit.header("if-none-match")) is not None:
+    if (held := adapter.header("if-none-match")) is not None:
         own = _ENTITY_TAG.findall(",".join(values(headers, "etag")))
         return any(tag == "*" or tag in own for tag in _ENTITY_TAG.findall(held))
-    since = _moment(visit.header("if-modified-since") or "")
+    since = _moment(adapter.header("if-modified-since") or "")
     modified = _moment("".join(values(headers, "last-modified")))
     return bool(since and modified and modified <= since)
 

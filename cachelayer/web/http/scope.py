@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cachelayer.web.watching import ADDRESS, QUERY, SESSION, Watch, Watched
+from cachelayer.web.http.tracking import ADDRESS, QUERY, SESSION, TrackedDict, Tracker
 
 _PLAIN = {
     "type",
@@ -16,7 +16,7 @@ _PLAIN = {
     "extensions",
 }
 _ROUTING = ("app", "route", "endpoint", "path_params", "fastapi", "starlette.")
-_FACTS = {"client": ADDRESS, "session": SESSION, "query_string": QUERY}
+_DEPENDENCIES = {"client": ADDRESS, "session": SESSION, "query_string": QUERY}
 
 
 def header_in(headers: Any, name: str) -> str | None:
@@ -26,21 +26,23 @@ def header_in(headers: Any, name: str) -> str | None:
     return b"\n".join(values).decode("latin-1") if values else None
 
 
-def watched_scope(scope: Any, watch: Watch, wider_query: str | None = None, **replaced: object) -> Watched:
+def tracked_scope(
+    scope: Any, tracker: Tracker, wider_query: str | None = None, **replaced: object
+) -> TrackedDict:
     """`wider_query` is for a view that looks at the query itself, and so may want more than it declared."""
 
     def is_plain(name: str) -> bool:
         return name in _PLAIN or name.startswith(_ROUTING)
 
     def ask(name: str) -> bool:
-        return is_plain(name) or watch.note(_FACTS.get(name, f"scope.{name}"))
+        return is_plain(name) or tracker.note(_DEPENDENCIES.get(name, f"scope.{name}"))
 
-    keyed, _ = watch.rules.sift(scope["headers"])
+    keyed, _ = tracker.rules.select_headers(scope["headers"])
     headers = [(name, value.encode("latin-1") if isinstance(value, str) else value) for name, value in keyed]
     shown = {name: value for name, value in scope.items() if is_plain(name)}
     shown |= {"method": "GET", "headers": headers}
     if wider_query is None:
-        shown["query_string"] = watch.query.encode()
-    watched = Watched(scope, shown | replaced, ask)
-    watched.instead["query_string"] = (wider_query or "").encode()
-    return watched
+        shown["query_string"] = tracker.query.encode()
+    tracked = TrackedDict(scope, shown | replaced, ask)
+    tracked.instead["query_string"] = (wider_query or "").encode()
+    return tracked

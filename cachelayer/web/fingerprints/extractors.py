@@ -20,11 +20,11 @@ from weakref import WeakKeyDictionary
 from cachelayer.serialization.django_keys import unwrapped
 from cachelayer.serialization.keys import digest
 from cachelayer.strategies.fingerprint import Walk
-from cachelayer.web import rows
-from cachelayer.web.connections import is_connection
-from cachelayer.web.context_origins import origin_of
+from cachelayer.web.fingerprints import rows
+from cachelayer.web.fingerprints.connections import is_connection
+from cachelayer.web.fingerprints.context_origins import origin_of
 
-StandIn = Callable[[Any], list[Any]]
+Extractor = Callable[[Any], list[Any]]
 
 _HEAP_TYPE, _IMMUTABLE = 1 << 9, 1 << 8
 _LOCKS = {"_thread.lock", "_thread.RLock", "asyncio.locks.Lock", "asyncio.locks.Semaphore"}
@@ -43,10 +43,10 @@ _catalogs: WeakKeyDictionary[object, tuple[int, bytes]] = WeakKeyDictionary()
 _cache_tokens: WeakKeyDictionary[object, str] = WeakKeyDictionary()
 
 
-def stand_in_for(cls: Any) -> StandIn | None:
+def extractor_for(cls: Any) -> Extractor | None:
     """A function that gives the parts that count, or None if the pickled state will do.
 
-    A stand-in may leave out only what no page can show.
+    An extractor may leave out only what no page can show.
     """
     if is_connection(cls):
         return _refuse
@@ -216,5 +216,5 @@ def _queryset(queryset: Any) -> list[Any]:
 
 
 RECORDS = {_instance, _pydantic_model}
-"""The stand-ins that only list attributes."""
+"""The extractors that only list attributes."""
 ROWS = {rows.sqlalchemy_row, rows.django_row}

@@ -11,12 +11,12 @@ from collections.abc import Hashable, Mapping
 from cachetools import LRUCache
 
 from cachelayer.logs import log
-from cachelayer.web.connections import is_connection
-from cachelayer.web.rules import HOLDERS, Pairs, header_name
+from cachelayer.web.fingerprints.connections import is_connection
+from cachelayer.web.http.key_rules import HOLDERS, Pairs, header_name
 
 _URLS = 200
 _NAMES = 50
-_SPLITS_TO_SPEAK = 2
+_SPLITS_BEFORE_A_WARNING = 2
 _EXPECTED = ("status-", "no-store", "private", "no-cache", "when", "method", "body", "not-comparable")
 _VALUES_OF_AN_ID = 100
 """How many values in a row must differ before they are taken for a request's id, and not for tenants."""
@@ -33,23 +33,23 @@ _looks_personal = re.compile(
 _USER_ATTRIBUTES = "is_authenticated", "_sa_instance_state", "_state", "username", "email", "role", "tenant"
 
 
-def cure_for_connections(names: list[str]) -> str:
+def advice_for_connections(names: list[str]) -> str:
     return (
         f"If all visitors use the same database or service, add ignore={names!r}. If each tenant has its "
         "own, first give the Cache a scope=, a function that returns the current tenant's id."
     )
 
 
-def cure_for(values: Mapping[str, object]) -> str:
+def advice_for(values: Mapping[str, object]) -> str:
     """For values that can't be compared, by the names that `ignore` takes."""
     ignorable = [name for name, value in values.items() if _may_be_ignored(name, value)]
-    cures = [cure_for_connections(ignorable)] if ignorable else []
+    hints = [advice_for_connections(ignorable)] if ignorable else []
     if others := [repr(name) for name in values if name not in ignorable]:
-        cures.append(
+        hints.append(
             f"For {', '.join(others)}, give the class a __cache_key__ method that returns all that a page "
             "can depend on, such as the id, the tenant and the role."
         )
-    return " ".join(cures)
+    return " ".join(hints)
 
 
 def _may_be_ignored(name: str, value: object) -> bool:
@@ -121,7 +121,7 @@ class Advice:
     def _count_split(self, name: str, remark: str) -> None:
         if (name, remark) in self._splits or len(self._splits) < _NAMES:
             self._splits[name, remark] += 1
-            if self._splits[name, remark] == _SPLITS_TO_SPEAK:
+            if self._splits[name, remark] == _SPLITS_BEFORE_A_WARNING:
                 log.warning("%s renders a URL again for each %r. %s", self._view, name, remark)
 
     def note_incomparable(self, values: Mapping[str, object]) -> None:
@@ -129,7 +129,7 @@ class Advice:
             self._incomparable.update(values)
             names = ", ".join(map(repr, values))
             log.warning(
-                "%s isn't cached, since %s can't be compared. %s", self._view, names, cure_for(values)
+                "%s isn't cached, since %s can't be compared. %s", self._view, names, advice_for(values)
             )
 
     def note_first(self, reason: str) -> None:

@@ -18,15 +18,15 @@ from django.utils import timezone, translation
 from django.utils.functional import LazyObject, SimpleLazyObject, cached_property, empty
 
 from cachelayer.errors import ConfigError
-from cachelayer.web.clients import id_of
-from cachelayer.web.context import attributes_in
-from cachelayer.web.context_origins import variable_of
-from cachelayer.web.environ import EnvironVisit
-from cachelayer.web.pages import add_headers
-from cachelayer.web.portraits import portrait
-from cachelayer.web.scope import watched_scope
-from cachelayer.web.visit import Headers, Reply
-from cachelayer.web.watching import ABSENT, SESSION, Watch, disguised
+from cachelayer.web.fingerprints.context_origins import variable_of
+from cachelayer.web.fingerprints.objects import fingerprint_of
+from cachelayer.web.http.adapter import Headers, ResponseParts
+from cachelayer.web.http.environ import EnvironAdapter
+from cachelayer.web.http.responses import add_headers
+from cachelayer.web.http.scope import tracked_scope
+from cachelayer.web.http.tracking import ABSENT, SESSION, Tracker, tracking_attributes
+from cachelayer.web.middleware.clients import id_of
+from cachelayer.web.pages.context import attributes_in
 
 _PLAIN = {"path", "path_info", "script_name", "content_type", "content_params", "resolver_match"}
 _PLAIN |= {"_stream", "_read_started", "_encoding", "_post_parse_error", "_dont_enforce_csrf_checks"}
@@ -59,9 +59,9 @@ class _Headers(HttpHeaders):
         return self._environ[self.to_wsgi_name(key.replace("_", "-"))]
 
 
-class DjangoVisit(EnvironVisit):
-    plumbing: tuple[type, ...] = (HttpRequest,)
-    settled_context = (
+class DjangoAdapter(EnvironAdapter):
+    framework_types: tuple[type, ...] = (HttpRequest,)
+    keyed_context = (
         "django.core.cache",
         "django.db",
         "django.urls.base",
@@ -84,8 +84,15 @@ class DjangoVisit(EnvironVisit):
         parameters = self._attributes.get("GET")
         is_changed = parameters is not None and parameters != QueryDict(query, encoding=request.encoding)
         self._changed_parameters = parameters if is_changed else None
-        changes = portrait(list(request.GET.lists())) if is_changed else None
-        self.place = request.scheme, self.server(), self.path, self._language, changes, *map(_active, _LOCALS)
+        changes = fingerprint_of(list(request.GET.lists())) if is_changed else None
+        self.base_key = (
+            request.scheme,
+            self.server(),
+            self.path,
+            self._language,
+            changes,
+            *map(_active, _LOCALS),
+        )
         # A user that nothing has asked for would cost a query. If the view does ask, it is noted then.
         user = self._attributes.get("user")
         if user is not None and not _is_unloaded(user) and getattr(user, "is_authenticated", True):
@@ -95,22 +102,22 @@ class DjangoVisit(EnvironVisit):
     def _cookies(self) -> Any:
         return self._plain_request.COOKIES
 
-    def look_up(self, fact: str) -> object:
-        if fact == SESSION and self.session is not None:
+    def look_up(self, dependency: str) -> object:
+        if dependency == SESSION and self.session is not None:
             return [dict(self.session.items()), getattr(self.session, "session_key", None)]
-        if fact == _MESSAGES:
+        if dependency == _MESSAGES:
             return len(self._attributes.get("_messages", ()))
-        if fact.startswith("request."):
-            return self._attributes.get(fact.removeprefix("request."), ABSENT)
-        if fact.startswith("cookie:"):
-            return self._cookies.get(fact[7:])
-        if fact.startswith("scope."):
-            return self._attributes.get("scope", {}).get(fact[6:], ABSENT)
-        return super().look_up(fact)
+        if dependency.startswith("request."):
+            return self._attributes.get(dependency.removeprefix("request."), ABSENT)
+        if dependency.startswith("cookie:"):
+            return self._cookies.get(dependency[7:])
+        if dependency.startswith("scope."):
+            return self._attributes.get("scope", {}).get(dependency[6:], ABSENT)
+        return super().look_up(dependency)
 
     async def user_id(self) -> object:
         user = self._attributes.get("user")
-        return await self.querying(lambda: id_of(user)) if _is_unloaded(user) else id_of(user)
+        return await self.run_blocking(lambda: id_of(user)) if _is_unloaded(user) else id_of(user)
 
     def route(self) -> str:
         match = self._plain_request.resolver_match
@@ -121,12 +128,16 @@ class DjangoVisit(EnvironVisit):
         databases = [str(each.get("NAME")) for each in settings.DATABASES.values()]
         return getattr(settings, "SITE_ID", None), settings.TIME_ZONE, *databases
 
-    def is_slow(self, fact: str) -> bool:
-        kind, _, name = fact.partition(".")
+    def is_slow(self, dependency: str) -> bool:
+        kind, _, name = dependency.partition(".")
         holder = vars(self.instance) if kind == "self" and self.instance is not None else self._attributes
-        return fact in (SESSION, _MESSAGES) or _is_unloaded(holder.get(name)) or super().is_slow(fact)
+        return (
+            dependency in (SESSION, _MESSAGES)
+            or _is_unloaded(holder.get(name))
+            or super().is_slow(dependency)
+        )
 
-    async def querying(self, work: Callable[[], Any]) -> Any:
+    async def run_blocking(self, work: Callable[[], Any]) -> Any:
         return await sync_to_async(work)() if self._is_async else work()
 
     def load_early(self) -> None:
@@ -134,42 +145,42 @@ class DjangoVisit(EnvironVisit):
         self._has_messages = bool(self.look_up(_MESSAGES))
 
     @contextmanager
-    def watching(self, watch: Watch) -> Iterator[None]:
+    def tracking(self, tracker: Tracker) -> Iterator[None]:
         request, attributes, changed = self._plain_request, self._attributes, self._changed_parameters
-        cls, environ = type(request), self.watched_environ(watch, **{_SENDS_CSRF_COOKIE: False})
+        cls, environ = type(request), self.tracked_environ(tracker, **{_SENDS_CSRF_COOKIE: False})
         shown = {
             "META": environ,
             "environ": environ,
-            "headers": _Headers(environ, partial(self.show_all_headers, environ, watch)),
-            "COOKIES": watch.cookies(self._cookies),
-            "GET": QueryDict(watch.query, encoding=request.encoding) if changed is None else changed,
+            "headers": _Headers(environ, partial(self.show_all_headers, environ, tracker)),
+            "COOKIES": tracker.cookies(self._cookies),
+            "GET": QueryDict(tracker.query, encoding=request.encoding) if changed is None else changed,
             "method": "GET",
         }
         if "scope" in attributes:
-            shown["scope"] = watched_scope(attributes["scope"], watch)
-        if "user" in attributes and (self.identity is None or watch.rules.public):
-            shown["user"] = self._noted_when_used(watch, "user")
+            shown["scope"] = tracked_scope(attributes["scope"], tracker)
+        if "user" in attributes and (self.identity is None or tracker.rules.public):
+            shown["user"] = self._noted_when_used(tracker, "user")
 
         def is_derived(name: str) -> bool:
             return isinstance(getattr(cls, name, None), cached_property)
 
         def ask(name: str) -> bool:
-            return watch.note({"auser": _USER, "session": SESSION}.get(name, f"request.{name}"))
+            return tracker.note({"auser": _USER, "session": SESSION}.get(name, f"request.{name}"))
 
         try:
-            with disguised(request, shown, _PLAIN, is_derived, ask):
+            with tracking_attributes(request, shown, _PLAIN, is_derived, ask):
                 yield
         finally:
             if environ.get(_SENDS_CSRF_COOKIE):
-                watch.sign = "csrf-token"
-            if _MESSAGES in watch.read and (self._has_messages or attributes["_messages"].added_new):
-                watch.sign = "messages"
+                tracker.private_reason = "csrf-token"
+            if _MESSAGES in tracker.read and (self._has_messages or attributes["_messages"].added_new):
+                tracker.private_reason = "messages"
             environ.write_back()
 
-    def _noted_when_used(self, watch: Watch, name: str) -> Any:
+    def _noted_when_used(self, tracker: Tracker, name: str) -> Any:
         """Every template is handed the user, but few look at it."""
         value = self._attributes[name]
-        return SimpleLazyObject(lambda: watch.note(f"request.{name}") and value)
+        return SimpleLazyObject(lambda: tracker.note(f"request.{name}") and value)
 
     async def call(self, view: Callable[[], Any]) -> Any:
         result = view()
@@ -177,14 +188,14 @@ class DjangoVisit(EnvironVisit):
 
     async def render(self, view: Callable[[], Any]) -> Any:
         response = self._finalized(await self.call(view))
-        return await self.querying(response.render) if hasattr(response, "render") else response
+        return await self.run_blocking(response.render) if hasattr(response, "render") else response
 
     def _finalized(self, response: Any) -> Any:
         if not isinstance(response, HttpResponseBase):
             raise ConfigError(f"a cached view must return an HttpResponse, not {type(response).__name__}")
         return response
 
-    def take_apart(self, response: Any) -> Reply:
+    def parts_of(self, response: Any) -> ResponseParts:
         headers = [*response.items(), *[("Set-Cookie", "")] * bool(response.cookies)]
         if (language := translation.get_language()) != self._language and "Content-Language" not in response:
             headers.append(("Content-Language", language))  # As the middleware would, after the view.
@@ -194,7 +205,7 @@ class DjangoVisit(EnvironVisit):
             for name, value in vars(response).items()
             if value is True or name.startswith("_csp") or (name == "_reason_phrase" and value)
         ]
-        return Reply(
+        return ResponseParts(
             int(response.status_code),
             headers,
             None if response.streaming else response.content,
@@ -228,7 +239,7 @@ def _active(variable: ContextVar[Any]) -> Hashable:
     value = None if storage is None else attributes_in(storage).get("value")
     if value is None or type(value) is str:
         return value
-    return (value.tzname(None) or str(value)) if isinstance(value, tzinfo) else portrait(value)
+    return (value.tzname(None) or str(value)) if isinstance(value, tzinfo) else fingerprint_of(value)
 
 
 def _is_unloaded(value: Any) -> bool:

@@ -1,0 +1,1 @@
+"""Invalidation that follows a database's transactions, with one module for each ORM."""

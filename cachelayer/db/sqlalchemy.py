@@ -1,0 +1,54 @@
+"""Invalidation when an SQLAlchemy session's transaction ends."""
+
+import sys
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Any
+
+from sqlalchemy import event
+from sqlalchemy.orm import Session
+from sqlalchemy.util.concurrency import await_only, in_greenlet
+
+from cachelayer.backend import run
+from cachelayer.cache import Cache
+from cachelayer.core.invalidation import Postponed, postponing
+from cachelayer.errors import ConfigError
+
+_PENDING = "cachelayer.pending"
+
+
+def on_commit(cache: Cache, session: Any, *, wait: bool = False) -> AbstractContextManager[None]:
+    """Hold the block's invalidations until the session's transaction ends. It may be an `AsyncSession`.
+
+    They go after a rollback too, as something may have been cached from the rows that it undid.
+    """
+    engine, session = (
+        cache._engine,
+        session() if hasattr(session, "registry") and callable(session) else session,
+    )
+    blocking = getattr(session, "sync_session", session)
+    if not isinstance(blocking, Session):
+        raise ConfigError(f"on_commit takes a Session or an AsyncSession, not {type(session).__name__}")
+
+    def send_all(_: Session, transaction: Any) -> None:
+        with ExitStack() as sending:  # One that isn't confirmed doesn't stop the rest.
+            for send in blocking.info.pop(_PENDING, ()) if transaction.parent is None else ():
+                sending.callback(send)
+
+    def send_now(send: Postponed) -> None:
+        # Only an `AsyncSession` brings greenlet, without which `in_greenlet` raises.
+        if sys.modules.get("greenlet") and in_greenlet():
+            await_only(send(engine.asyncio))
+        else:
+            run(send(engine.blocking))
+
+    def schedule(send: Postponed) -> None:
+        if not blocking.in_transaction():
+            run(send(engine.blocking))
+            return
+        if not blocking.info.get(_PENDING + ".listening"):
+            blocking.info[_PENDING + ".listening"] = True
+            event.listen(blocking, "after_transaction_end", send_all)
+        blocking.info.setdefault(_PENDING, []).append(partial(send_now, send))
+
+    return postponing(engine, wait, schedule)

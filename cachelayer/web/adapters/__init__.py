@@ -1,0 +1,1 @@
+"""One request adapter for each framework. A framework's private API is used in its `*_internals.py`."""

@@ -1,0 +1,61 @@
+"""The policy of `RateLimitMiddleware`: limits for a whole site, and load shedding."""
+
+import threading
+from collections.abc import Iterable, Mapping
+from math import inf
+from typing import Any
+
+from cachelayer.cache import Cache
+from cachelayer.errors import ConfigError
+from cachelayer.runtime.runtimes import Runtime
+from cachelayer.traffic import RateLimiter
+from cachelayer.traffic.limiter import retry_after_header
+from cachelayer.traffic.state import state_of
+from cachelayer.units import to_positive
+from cachelayer.web.http.adapter import RequestAdapter, ResponseParts
+from cachelayer.web.middleware.limits import AnyRules, RequestLimits, outcome, refusal
+from cachelayer.web.middleware.policy import MiddlewarePolicy
+
+
+class RateLimitPolicy(MiddlewarePolicy):
+    def __init__(
+        self,
+        where: Cache | RateLimiter,
+        rules: AnyRules,
+        max_in_flight: int | None,
+        exempt: Iterable[str],
+        options: Mapping[str, Any],
+    ) -> None:
+        super().__init__(where, exempt)
+        has_limits = rules is not None or isinstance(where, RateLimiter)
+        if not has_limits and (options or max_in_flight is None):
+            raise ConfigError("give rules, such as '20/s', or max_in_flight alone")
+        self._limits = RequestLimits(where, rules, options) if has_limits else None
+        self._limiter = self._limits and self._limits.limiter_for("middleware")
+        self._lock, self._in_flight, self.counts_requests = threading.RLock(), 0, max_in_flight is not None
+        self._places = inf if max_in_flight is None else to_positive(max_in_flight, "max_in_flight")
+        if self.counts_requests:
+            self._counts = (
+                state_of(self.engine).counters(self.engine, "load-shedding", "middleware", "shed").counts
+            )
+
+    async def admit(self, runtime: Runtime, adapter: RequestAdapter) -> ResponseParts | list[tuple[str, str]]:
+        """A full process charges nobody, and a client who is delayed or refused takes no place."""
+        result: ResponseParts | list[tuple[str, str]] = []
+        if is_open := self._in_flight < self._places:
+            if self._limits and self._limiter:
+                result = outcome(
+                    self._limiter, await self._limits.decide(runtime, self._limiter, adapter, {}, False)
+                )
+            if isinstance(result, ResponseParts):
+                return result
+        with self._lock:
+            if is_open and self._in_flight < self._places:
+                self._in_flight += self.counts_requests
+                return result
+        self._counts["shed"] += 1
+        return refusal(503, "The server is busy.", {"Retry-After": str(retry_after_header(1))})
+
+    def leave(self) -> None:
+        with self._lock:
+            self._in_flight -= self.counts_requests

@@ -1,0 +1,1 @@
+"""The policy behind `cached_view`. Start at `view.py`."""

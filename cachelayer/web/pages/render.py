@@ -1,0 +1,138 @@
+"""One run of a view, as a loader: it gives a page if others may have it, and None if not."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from cachelayer.backend import run
+from cachelayer.runtime.load_context import untracked
+from cachelayer.runtime.runtimes import Runtime
+from cachelayer.web.http import responses
+from cachelayer.web.http.adapter import ResponseParts, ViewAdapter
+from cachelayer.web.http.responses import Page
+from cachelayer.web.http.tracking import QUERY, SELF, Tracker
+from cachelayer.web.pages.options import ViewConfig
+
+_DEPENDENCIES = "_cachelayer_dependencies"
+
+
+class ServerError(Exception):
+    """The view answered with a 5xx. That counts as its failing, but the response is its caller's alone."""
+
+
+class Render:
+    def __init__(
+        self,
+        config: ViewConfig,
+        adapter: ViewAdapter,
+        view: Callable[[], Any],
+        query: str,
+        incomparable: Mapping[str, object],
+    ) -> None:
+        self._config, self._adapter, self._view, self._query = config, adapter, view, query
+        self.incomparable = dict(incomparable)
+        """What the response may depend on, and no key can hold."""
+        self.has_run = self.has_failed = False
+        self.response: Any = None
+        self.raised: Exception | None = None
+        """In place of a response."""
+        self.reason = ""
+        """Why there is no page."""
+        self.passed_on: list[tuple[str, str]] = []
+        """Headers that are sent, but not kept."""
+
+    def loader(self, runtime: Runtime) -> Callable[[], Any]:
+        return self._run if runtime.loop() else lambda: run(self._run())
+
+    async def _run(self) -> Page | None:
+        adapter, self.has_run, self.has_failed = self._adapter, True, True
+        self.response = self.raised = None
+        tracker = Tracker(self._config.rules, self._query, self._note_read)
+        with untracked():  # Or every page would depend on the cached session of its first visitor.
+            await adapter.prepare()
+        if adapter.instance is not None:
+            for dependency in (SELF, *(f"self.{name}" for name in adapter.own_attributes())):
+                tracker.note(dependency)
+        try:
+            with adapter.tracking(tracker), adapter.tracking_session(tracker):
+                self.response = await adapter.render(self._view)
+        except Exception as error:
+            if (status := adapter.status_of(error)) is None:
+                # Its waiters get it too, if they would have got the page.
+                dependencies = None if tracker.private_reason else await self._dependencies(tracker)
+                vars(error)[_DEPENDENCIES] = None if self.incomparable else dependencies
+                raise
+            self.raised = error
+            self._refuse(f"status-{status}", status)
+            return None
+
+        config, policy, parts = self._config, self._config.options.policy, adapter.parts_of(self.response)
+        reason = tracker.private_reason or responses.why_not_kept(parts, config.max_body, policy.grace > 0)
+        if reason or (policy.when and not policy.when(self.response)):
+            self._refuse(reason or "when", parts.status)
+            return None
+        self.has_failed = False
+        ttl = min(policy.seconds(self.response), responses.allowed_life(parts.headers))
+        page = await self._page(parts, tracker, ttl)
+        if self.incomparable:
+            self._refuse("not-comparable", parts.status)
+            return None
+        return page
+
+    def _note_read(self, dependency: str) -> None:
+        if not self._adapter.is_slow(dependency):
+            with untracked():
+                self._adapter.dependency_fingerprint(dependency)
+
+    def _refuse(self, reason: str, status: int) -> None:
+        self.reason, self.has_failed = reason, status >= 500
+        if self.has_failed:
+            raise ServerError(f"the view answered with status {status}")
+
+    async def _page(self, parts: ResponseParts, tracker: Tracker, ttl: float) -> Page:
+        is_public = self._config.rules.public
+        for name in responses.varies_on(parts.headers):
+            if name != "cookie" or is_public:
+                tracker.ask_for_header(name)
+        self.passed_on = [header for header in parts.headers if responses.is_for_one_request(header[0])]
+        headers = responses.kept_headers(
+            parts, self._adapter.path, None if QUERY in tracker.read else self._query
+        )
+        private = (
+            headers
+            if is_public and "public" in responses.directives(headers)
+            else responses.made_private(headers)
+        )
+        dependencies = await self._dependencies(tracker)
+        return Page(
+            parts.status,
+            headers,
+            private,
+            parts.body or b"",
+            parts.extras,
+            time.time(),
+            max(ttl, 0.001),
+            responses.own_age(parts.headers),
+            "s-maxage" not in responses.directives(headers),
+            *dependencies,
+        )
+
+    async def _dependencies(self, tracker: Tracker) -> tuple[tuple[str, ...], bytes]:
+        adapter = self._adapter
+        dependencies = tuple(sorted({*tracker.read, *(adapter.lazy.dependencies() if adapter.lazy else ())}))
+        with untracked():
+            digest = await adapter.digest_of(dependencies)
+            self.incomparable |= {
+                dependency: adapter.value_of(dependency)
+                for dependency in dependencies
+                if not adapter.dependency_fingerprint(dependency)
+            }
+        return dependencies, digest
+
+
+async def is_shared(error: Exception, adapter: ViewAdapter) -> bool:
+    """Whether another request's error is this one's too."""
+    if _DEPENDENCIES not in vars(error):  # The view didn't raise it.
+        return not isinstance(error, ServerError)
+    dependencies = vars(error)[_DEPENDENCIES]
+    return dependencies is not None and await adapter.digest_of(dependencies[0]) == dependencies[1]
