@@ -88,7 +88,7 @@ class Api:
             )
 
     def _fresh_state(self) -> Json:
-        """However many watch, there is one roll call at a time, and a dead server costs one timeout."""
+        """All viewers share one request for statistics, so a dead server costs one timeout."""
         with self._lock:
             if not (latest := self._state) or time.monotonic() > latest[0] + _STATE_IS_FRESH:
                 try:

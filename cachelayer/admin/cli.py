@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--function", action="append", default=[], help="a function or view, by its name or the end of it")
     add = command("clear", "invalidate every entry of the namespace")
     add("--yes", action="store_true", help="required, to show that you mean it")
-    add = command("stats", "add up the figures of all live processes")
+    add = command("stats", "add up the statistics of all live processes")
     add("--watch", nargs="?", const="2s", metavar="EVERY", help="repeat until interrupted (default: 2s)")
     add = command("inspect", "show an entry's age, TTL, size and tags, but not its value")
     add("key", help="a key, or an entry's name as `stats` or `explain` shows it")
@@ -63,22 +63,25 @@ def _parser() -> argparse.ArgumentParser:
     add = command("admin", "serve the admin page; the token is $CACHELAYER_ADMIN_TOKEN, or a new one")
     add("--host", default="127.0.0.1")
     add("--port", type=int, default=8380, help="(default: 8380; 0 takes a free one)")
-    add("--metrics", action="store_true", help="serve all processes' figures to Prometheus at /metrics")
+    add("--metrics", action="store_true", help="serve all processes' metrics to Prometheus at /metrics")
     command("demo", "send a burst of callers to a heavy page, without and with the cache")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the `cachelayer` command with these arguments, or with `sys.argv`. Return its exit code."""
     given = argparse.Namespace(url=None, namespace=None, config=None, json=False)
     arguments = _parser().parse_args(argv, given)
 
-    from cachelayer.admin.commands import Commands
+    from cachelayer.admin.commands import COMMANDS
+    from cachelayer.admin.commands.invocation import Invocation
 
-    commands = Commands(arguments)
+    invocation = Invocation(arguments)
     try:
-        return commands.run()
+        with invocation.cleanup:
+            return COMMANDS[arguments.command](invocation)
     except CacheError as error:
-        commands.console.fail(str(error))
+        invocation.console.fail(str(error))
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
         return 130

@@ -59,7 +59,7 @@ def processes(count: int) -> str:
     return f"{count} process{'es' * (count != 1)}"
 
 
-def figures(part: Json) -> str:
+def metrics_line(part: Json) -> str:
     return ", ".join(f"{name.replace('_', ' ')} {value:,.0f}" for name, value in part["figures"].items())
 
 
@@ -102,7 +102,8 @@ def state_lines(state: Json) -> list[str]:
         *table(("PROCESS", "READS", "LOCAL ENTRIES", "LOCAL BYTES"), live),
         *table(("HOT KEY", "READS"), [(key["name"], key["reads"]) for key in state["hot_keys"]]),
         *table(
-            ("PART", "NAME", ""), [(part["kind"], part["name"], figures(part)) for part in state["parts"]]
+            ("PART", "NAME", ""),
+            [(part["kind"], part["name"], metrics_line(part)) for part in state["parts"]],
         ),
         *table(("INVALIDATED", "WHAT", "BY"), map(event, state["invalidations"][:10])),
     ]

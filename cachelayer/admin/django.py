@@ -12,7 +12,18 @@ from cachelayer.cache import Cache
 def admin_urls(
     cache: Cache, *, authorize: Authorize | None = None, token: str | None = None
 ) -> list[URLPattern]:
-    """For `path("cache/", include(...))`."""
+    """Return the admin page's URLs, for `path("cache/", include(admin_urls(...)))`.
+
+    Args:
+        cache: The cache to show and to invalidate.
+        authorize: A function of the request, which may be async. It lets the request in by returning True,
+            or the operator's name for the history. Anything else refuses.
+        token: A secret of 16 or more characters. The page asks for it, and the API takes it as
+            `Authorization: Bearer`. If `authorize` is given too, either will do.
+
+    Raises:
+        ConfigError: Neither `authorize` nor `token` was given, or one of them is wrong.
+    """
     api = Api(cache, authorize, token)
     ask = async_to_sync(authorize) if authorize and iscoroutinefunction(authorize) else authorize
 

@@ -1,4 +1,4 @@
-"""`cachelayer doctor`: checks of the server and the processes, each with its cure."""
+"""`cachelayer doctor`: checks of the server and the processes, each with advice on what to do."""
 
 from collections.abc import Iterator
 from statistics import median
@@ -17,8 +17,8 @@ def examine(admin: Admin) -> Iterator[Finding]:
         admin.latency()
         latency = median(admin.latency() for _ in range(20))
     except CacheError as error:
-        cure = "Check that the server runs, and the URL's host, port, password and TLS."
-        yield Finding("reachability", "failure", str(error), cure)
+        advice = "Check that the server runs, and the URL's host, port, password and TLS."
+        yield Finding("reachability", "failure", str(error), advice)
         return
     yield Finding("reachability", "ok", f"{server} answers")
     text = f"{1000 * latency:.2f} ms for a round trip from here"
@@ -42,29 +42,31 @@ def _bus(admin: Admin, processes: list[Json]) -> Finding:
     try:
         feed = admin.engine.backend.subscribe()
     except CacheError as error:
-        cure = "Allow the channels &<namespace>:*. Until then, invalidations take up to max_staleness."
-        return Finding("bus", "warning", f"subscribing fails: {error}", cure)
+        advice = "Allow the channels &<namespace>:*. Until then, invalidations take up to max_staleness."
+        return Finding("bus", "warning", f"subscribing fails: {error}", advice)
     if feed is None:
-        cure = "For milliseconds rather than max_staleness, give every process bus='redis://…'."
-        return Finding("bus", "ok", "processes poll for invalidations", cure)
+        advice = "For milliseconds rather than max_staleness, give every process bus='redis://…'."
+        return Finding("bus", "ok", "processes poll for invalidations", advice)
     feed.close()
-    if deaf := [process["process"] for process in processes if not process["hears_messages"]]:
-        cure = "Check their rights to channels, and any proxy in between."
-        return Finding("bus", "warning", f"these get no messages, and poll: {', '.join(deaf[:5])}", cure)
+    if polling := [process["process"] for process in processes if not process["hears_messages"]]:
+        advice = "Check their rights to channels, and any proxy in between."
+        return Finding("bus", "warning", f"these get no messages, and poll: {', '.join(polling[:5])}", advice)
     return Finding("bus", "ok", "invalidations go out by pub/sub")
 
 
 def _processes(admin: Admin, state: Json) -> Iterator[Finding]:
     processes = state["processes"]
     if not processes:
-        cure = "A process is seen once it has used the cache. Give this command the app's URL and namespace."
-        yield Finding("processes", "warning", (state["warnings"] or ["none is running"])[0], cure)
+        advice = (
+            "A process is seen once it has used the cache. Give this command the app's URL and namespace."
+        )
+        yield Finding("processes", "warning", (state["warnings"] or ["none is running"])[0], advice)
     elif len({admin.engine.settings.max_staleness, *(process["max_staleness"] for process in processes)}) > 1:
-        cure = "Give them all, and this command, the same: waiting for an invalidation counts on it."
-        yield Finding("processes", "warning", "they differ in max_staleness", cure)
+        advice = "Give them all, and this command, the same: waiting for an invalidation counts on it."
+        yield Finding("processes", "warning", "they differ in max_staleness", advice)
     else:
         yield Finding("processes", "ok", f"{len(processes)} answered")
     for part in state["parts"]:
         if dead := part["figures"].get("dead_letters"):
-            cure = "See `cachelayer dead-letters`, fix the cause, and add --replay."
-            yield Finding("write-behind", "warning", f"{part['name']!r} has {dead} dead letters", cure)
+            advice = "See `cachelayer dead-letters`, fix the cause, and add --replay."
+            yield Finding("write-behind", "warning", f"{part['name']!r} has {dead} dead letters", advice)

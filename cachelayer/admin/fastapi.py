@@ -13,7 +13,18 @@ from cachelayer.cache import Cache
 
 
 def admin_app(cache: Cache, *, authorize: Authorize | None = None, token: str | None = None) -> Router:
-    """For `app.mount("/cache", ...)`."""
+    """Return the admin page as an app, for `app.mount("/cache", admin_app(...))`.
+
+    Args:
+        cache: The cache to show and to invalidate.
+        authorize: A function of the request, which may be async. It lets the request in by returning True,
+            or the operator's name for the history. Anything else refuses.
+        token: A secret of 16 or more characters. The page asks for it, and the API takes it as
+            `Authorization: Bearer`. If `authorize` is given too, either will do.
+
+    Raises:
+        ConfigError: Neither `authorize` nor `token` was given, or one of them is wrong.
+    """
     api = Api(cache, authorize, token)
 
     async def admin(request: Request) -> Response:

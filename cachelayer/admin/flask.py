@@ -11,7 +11,18 @@ from cachelayer.cache import Cache
 def admin_blueprint(
     cache: Cache, *, authorize: Authorize | None = None, token: str | None = None
 ) -> Blueprint:
-    """For `app.register_blueprint(..., url_prefix="/cache")`."""
+    """Return the admin page as a blueprint, for `app.register_blueprint(..., url_prefix="/cache")`.
+
+    Args:
+        cache: The cache to show and to invalidate.
+        authorize: A function of the request, which may be async. It lets the request in by returning True,
+            or the operator's name for the history. Anything else refuses.
+        token: A secret of 16 or more characters. The page asks for it, and the API takes it as
+            `Authorization: Bearer`. If `authorize` is given too, either will do.
+
+    Raises:
+        ConfigError: Neither `authorize` nor `token` was given, or one of them is wrong.
+    """
     api, blueprint = Api(cache, authorize, token), Blueprint("cachelayer", __name__)
 
     @blueprint.route("/", methods=["GET", "POST"])

@@ -27,7 +27,7 @@ BYPASSED = Metric("bypassed", "Responses of a view that were not stored.", ("fun
 EVENTS = Metric("part_events", "Decisions of limiters, rooms and locks.", ("kind", "name", "event"))
 LEVELS = Metric("part_level", "Backlogs and queues on the server.", ("kind", "name", "level"), False)
 UP = Metric("server_up", "1 if the shared tier is in use.", (), False)
-PROCESSES = Metric("processes", "The processes that these figures cover.", (), False)
+PROCESSES = Metric("processes", "The processes that these metrics cover.", (), False)
 UNDELIVERED = Metric("undelivered", "Invalidations that wait for the server.", (), False)
 _BY_FUNCTION = [
     Metric("loads", "Runs of a loader.", ("function",)),
@@ -44,14 +44,14 @@ METRICS = [HITS, *_BY_FUNCTION, BYPASSED, EVENTS, LEVELS, UP, PROCESSES, UNDELIV
 Series = tuple[Metric, tuple[str, ...]]
 
 
-def readings_of(caches: Sequence[Cache], all_processes: bool) -> list["Readings"]:
-    readings = [Readings(cache, all_processes) for cache in caches]
-    if len({each.namespace for each in readings}) < len(readings):
+def readers_for(caches: Sequence[Cache], all_processes: bool) -> list["MetricsReader"]:
+    readers = [MetricsReader(cache, all_processes) for cache in caches]
+    if len({each.namespace for each in readers}) < len(readers):
         raise ConfigError("metrics tell caches apart by namespace, so give each its own")
-    return readings
+    return readers
 
 
-class Readings:
+class MetricsReader:
     """Adds up what each process has counted since it was last seen, so no total falls when one exits."""
 
     def __init__(self, cache: Cache, all_processes: bool) -> None:
@@ -74,12 +74,12 @@ class Readings:
                 reports, is_up = [], False
             now: dict[Series, float] = defaultdict(float, {(UP, ()): +is_up, (PROCESSES, ()): len(reports)})
             for report in reports:
-                self._take(report, now)
+                self._add_report(report, now)
             for process in list(self._seen)[:-_MAX_PROCESSES]:
                 del self._seen[process]
             return self._totals | now
 
-    def _take(self, report: Json, now: dict[Series, float]) -> None:
+    def _add_report(self, report: Json, now: dict[Series, float]) -> None:
         own: dict[Series, float] = defaultdict(float)
         for metric, labels, value in self._values(report):
             own[metric, labels] += value
@@ -108,8 +108,8 @@ class Readings:
                 yield metric, (function,), stats[metric.name]
             for reason, count in stats.get("bypassed", {}).items():
                 yield BYPASSED, (function, reason), count
-        for kind, name, *figures in report["parts"]:
-            for metric, some in zip((EVENTS, LEVELS), figures, strict=True):
+        for kind, name, *counts_and_levels in report["parts"]:
+            for metric, some in zip((EVENTS, LEVELS), counts_and_levels, strict=True):
                 for label, value in some.items():
                     yield metric, (kind, self._label(name), label), value
         yield UNDELIVERED, (), report["undelivered"]

@@ -6,25 +6,33 @@ from typing import Any
 
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation, get_meter
 
-from cachelayer.admin.metrics import METRICS, Metric, Readings, Series, readings_of
+from cachelayer.admin.metrics import METRICS, Metric, MetricsReader, Series, readers_for
 from cachelayer.cache import Cache
 
 
 def observe(*caches: Cache, meter_provider: MeterProvider | None = None) -> None:
-    """Export this process's figures. Call it once, with all its caches."""
+    """Export this process's metrics to OpenTelemetry. Call it once, with all the process's caches.
+
+    Args:
+        *caches: The caches. Each one's namespace is its `cache` attribute.
+        meter_provider: By default, the global provider.
+
+    Raises:
+        ConfigError: Two of the caches have the same namespace.
+    """
     meter = get_meter("cachelayer", meter_provider=meter_provider)
-    all_readings = readings_of(caches, all_processes=False)
-    latest: dict[Readings, dict[Series, float]] = {}
+    readers = readers_for(caches, all_processes=False)
+    latest: dict[MetricsReader, dict[Series, float]] = {}
     unread: set[Metric] = set()
 
     def observations(metric: Metric, _: CallbackOptions) -> Iterable[Observation]:
         if metric not in unread:  # A collection has begun. One reading serves all its instruments.
-            latest.update({readings: readings.read() for readings in all_readings})
+            latest.update({reader: reader.read() for reader in readers})
             unread.update(METRICS)
         unread.discard(metric)
         return [
-            Observation(value, {"cache": readings.namespace, **dict(zip(metric.labels, labels, strict=True))})
-            for readings, values in latest.items()
+            Observation(value, {"cache": reader.namespace, **dict(zip(metric.labels, labels, strict=True))})
+            for reader, values in latest.items()
             for (each, labels), value in values.items()
             if each is metric
         ]

@@ -34,30 +34,30 @@ HISTORY = {
 _HOT_KEYS, _EVENTS = 10, 30
 
 
-def parse(notices: Iterable[bytes], shape: object) -> list[Json]:
-    """Leave out those of another shape, such as another release's."""
+def parse(notices: Iterable[bytes], schema: object) -> list[Json]:
+    """Leave out those of another schema, such as another release's."""
     parsed = []
     for notice in notices:
         try:
-            if _fits(value := json.loads(notice, parse_constant=str), shape):
+            if _fits(value := json.loads(notice, parse_constant=str), schema):
                 parsed.append(value)
         except (ValueError, RecursionError):
             continue
     return parsed
 
 
-def _fits(value: Any, shape: Any) -> bool:
-    if isinstance(shape, list):
-        return isinstance(value, list) and all(_fits(item, shape[0]) for item in value)
-    if isinstance(shape, tuple):
-        return isinstance(value, list) and len(value) == len(shape) and all(map(_fits, value, shape))
-    if not isinstance(shape, dict):
-        return isinstance(value, shape)
+def _fits(value: Any, schema: Any) -> bool:
+    if isinstance(schema, list):
+        return isinstance(value, list) and all(_fits(item, schema[0]) for item in value)
+    if isinstance(schema, tuple):
+        return isinstance(value, list) and len(value) == len(schema) and all(map(_fits, value, schema))
+    if not isinstance(schema, dict):
+        return isinstance(value, schema)
     if not isinstance(value, dict):
         return False
-    if str in shape:
-        return all(_fits(item, shape[str]) for item in value.values())
-    return all(_fits(value.get(name), inner) for name, inner in shape.items())
+    if str in schema:
+        return all(_fits(item, schema[str]) for item in value.values())
+    return all(_fits(value.get(name), inner) for name, inner in schema.items())
 
 
 def add_up(all_stats: list[Json]) -> Json:
@@ -82,8 +82,8 @@ def overview(reports: list[Json], histories: list[Json]) -> Json:
         for kind, text, reads in report["hot_keys"]:
             hot_keys[kind, text] += reads
         for kind, name, counts, levels in report["parts"]:
-            figures = parts.setdefault((kind, name), {})
-            figures |= {label: figures.get(label, 0) + count for label, count in counts.items()} | levels
+            metrics = parts.setdefault((kind, name), {})
+            metrics |= {label: metrics.get(label, 0) + count for label, count in counts.items()} | levels
     events = [event for history in histories for event in history["events"]]
     return {
         "total": add_up([report["total"] for report in reports]),

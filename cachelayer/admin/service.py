@@ -139,12 +139,12 @@ class Admin:
             if isinstance(answer, BackendUnavailable):
                 raise answer
         return [
-            self._facts(slot, found)
+            self._describe_entry(slot, found)
             for slot, found in zip(slots, answers, strict=True)
             if isinstance(found, Found)
         ]
 
-    def _facts(self, slot: Slot, found: Found) -> Json:
+    def _describe_entry(self, slot: Slot, found: Found) -> Json:
         found.payload = found.payload[: len(found.payload) - len(slot.variant)]
         payload, ttl = found.payload, found.ttl
         try:
@@ -171,8 +171,8 @@ def _names_of_key(text: str) -> list[bytes]:
     """Typed text may stand for a string, a number, or the name of an entry as it is shown."""
     if _ENTRY.fullmatch(text):
         return [text.encode()]
-    readings: list[Any] = [text, int(text)] if re.fullmatch(r"0|-?[1-9][0-9]{0,30}", text) else [text]
-    return list(map(key_name, readings))
+    keys: list[Any] = [text, int(text)] if re.fullmatch(r"0|-?[1-9][0-9]{0,30}", text) else [text]
+    return list(map(key_name, keys))
 
 
 def _find_function(given: str, known: list[str]) -> str:

@@ -362,8 +362,8 @@ def test_overlapping_blocks_keep_caching_off_and_calls_apart(open_cache, origin)
 
 def test_an_exporter_counts_as_a_process(shared_redis, open_cache, command):
     url = with_options(shared_redis.url)
-    (readings,) = metrics.readings_of([open_cache(url)], all_processes=True)
-    assert (readings.read()[metrics.PROCESSES, ()], command(url, "stats").code) == (1, 0)
+    (reader,) = metrics.readers_for([open_cache(url)], all_processes=True)
+    assert (reader.read()[metrics.PROCESSES, ()], command(url, "stats").code) == (1, 0)
 
 
 def test_a_forked_child_counts_from_zero():

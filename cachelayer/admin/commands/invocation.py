@@ -1,0 +1,54 @@
+"""What every command needs: its arguments, the console, and the cache that the arguments name."""
+
+from argparse import Namespace
+from contextlib import ExitStack, suppress
+from functools import cached_property
+
+from cachelayer.admin.console import Console
+from cachelayer.admin.overview import Json
+from cachelayer.admin.service import Admin
+from cachelayer.cache import Cache
+from cachelayer.config import read_config, resolve
+from cachelayer.errors import BackendUnavailable, ConfigError
+
+_EXIT_UNUSED = 3
+
+
+class Invocation:
+    def __init__(self, arguments: Namespace) -> None:
+        self.arguments, self.console = arguments, Console(arguments.json)
+        self.cleanup = ExitStack()
+
+    @cached_property
+    def admin(self) -> Admin:
+        arguments = self.arguments
+        options = read_config(arguments.config) if arguments.config else {}
+        options |= {
+            name: value for name in ("url", "namespace") if (value := getattr(arguments, name)) is not None
+        }
+        url = options.pop("url", None)
+        settings = resolve(url, options)
+        if not settings.url_chosen:
+            raise ConfigError("which cache? Give --url or --config, or set CACHELAYER_URL")
+        if settings.address.scheme == "memory":
+            raise ConfigError("memory:// lives inside one process: mount the admin page in that one")
+        options["enabled"] = True  # Or `inspect` would find nothing.
+        cache = Cache(url, **options)
+        cache._engine.reporter.is_tool = True
+        self.cleanup.callback(_close, cache)
+        return Admin(cache)
+
+    def state(self) -> Json:
+        with self.console.progress("waiting for every process to report"):
+            return self.admin.state()
+
+    def warn(self, result: Json) -> int:
+        """Print a result's warnings, and return the exit code."""
+        for warning in result["warnings"]:
+            self.console.note(warning)
+        return _EXIT_UNUSED if result["warnings"] else 0
+
+
+def _close(cache: Cache) -> None:
+    with suppress(BackendUnavailable):  # The command has said so already.
+        cache.close()
