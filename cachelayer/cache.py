@@ -1,5 +1,10 @@
-"""`Cache` and `cache.aio`: two thin faces of the same flows."""
+"""`Cache` and `cache.aio`.
 
+The work is written once, as coroutines in strategies/ and core/. `AsyncCache` awaits them. `Cache` gives them
+blocking I/O, so that they never suspend, and `run` takes them to their end without an event loop.
+"""
+
+import functools
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -29,24 +34,61 @@ from cachelayer.units import Duration
 K = TypeVar("K")
 T = TypeVar("T")
 
-_warned_of_memory = False
+
+@functools.cache  # Once in a process.
+def _warn_of_memory() -> None:
+    log.warning("no URL and no $CACHELAYER_URL: using memory://, where each process has a cache of its own")
 
 
 class Cache:
-    """A local tier in front of a shared one. It connects on first use.
+    """A cache with a local tier in each process, in front of a tier that all processes share.
 
-    The URL defaults to $CACHELAYER_URL, and then to memory://. The options are `namespace` ("default"),
-    `local_entries` (100,000), `local_bytes` ("64MiB"), `timeout` (0.5), `max_staleness` (1),
-    `outage_ttl`, `jitter` (0.1), `max_concurrent`, `max_queued` (100), `bus`, `pickle_secret` and `enabled`.
+    It connects on first use. One cache serves any number of threads and event loops, and survives a fork.
 
-    `scope` is a function of no arguments, such as one that gives the current tenant. Callers share a value
-    only if it gives them the same. `version` names the release, in place of a fingerprint of the app's files.
+    ```python
+    cache = Cache("redis://localhost:6379/0", namespace="shop")
 
-    Every method that invalidates returns whether the server took the invalidation. With `wait=True` it
-    returns once no process can serve the old values, or raises `BackendUnavailable`.
+    @cache.cached(ttl="10m", tags=["user:{user_id}"])
+    def profile(user_id: int) -> dict: ...
+
+    cache.invalidate_tags("user:7")
+    ```
+
+    Each option but `clock` can also be in the URL's query, or in a variable such as `CACHELAYER_NAMESPACE`.
+    A duration is seconds, a `timedelta`, or text such as `"500ms"`.
+
+    Args:
+        url: The shared tier. By default `$CACHELAYER_URL`, or else `memory://`, which stays in one process.
+        clock: For tests: the time by which the local tier and `memory://` expire entries.
+
+    Keyword Args:
+        namespace (str): Separates applications on one server. By default `"default"`.
+        local_entries (int): The most entries in the local tier, 100,000 by default. 0 turns the tier off.
+        local_bytes (int | str): The most memory that the local tier takes, `"64MiB"` by default.
+        timeout (Duration): How long the server may stay silent, 0.5 seconds by default.
+        max_staleness (Duration): How long local copies are served without word from the server, 1 second
+            by default. Give all processes of a namespace the same.
+        outage_ttl (Duration): How long results are kept locally during an outage. By default `max_staleness`.
+        jitter (float | str): The largest fraction by which a TTL is shortened at random, 0.1 by default.
+        max_concurrent (int): The most loads that run at once in a process. By default there is no limit.
+        max_queued (int): The most loads that wait for `max_concurrent`, 100 by default.
+        bus (str): How invalidations travel: `"tracking"` on Redis, or the URL of a Redis on Memcached.
+        scope (Callable | str): A function of no arguments, or its dotted path, such as one that returns the
+            current tenant. Callers share a value only if it returns the same for them.
+        version (int | str): Names the release, in place of a fingerprint of your app's files.
+        pickle_secret (str | bytes): Allows signed pickle for values that have no other encoding. It must
+            be at least 16 characters long.
+        enabled (bool): If false, nothing is stored and every call loads. Invalidations still go out.
+
+    Attributes:
+        aio (AsyncCache): The same cache, with methods to await.
+
+    Raises:
+        ConfigError: The URL or an option can't be used.
     """
 
     _default_clock: ClassVar[list[Callable[[], float]]] = [time.monotonic]
+    """`cachelayer.testing` replaces it. It is in a list so that Python doesn't bind it as a method."""
 
     def __init__(
         self,
@@ -55,19 +97,24 @@ class Cache:
         clock: Callable[[], float] | None = None,
         **options: Unpack[CacheOptions],
     ) -> None:
-        global _warned_of_memory
         self._engine = Engine(resolve(url, options), clock or Cache._default_clock[0])
         self._scope = frozen_scope(self._engine.settings.scope.of_values)
         self.aio = AsyncCache(self._engine, self._scope)
-        if not (self._engine.settings.url_chosen or _warned_of_memory):
-            _warned_of_memory = True
-            log.warning(
-                "no URL and no $CACHELAYER_URL: using memory://, where each process has a cache of its own"
-            )
+        if not self._engine.settings.url_chosen:
+            _warn_of_memory()
 
     @classmethod
     def from_config(cls, source: str | os.PathLike[str] | Mapping[str, Any]) -> Self:
-        """Make a cache from a TOML file or a mapping."""
+        """Make a cache from a TOML file or a mapping, such as your app's settings.
+
+        Args:
+            source: The file's path, or the mapping. The options come from its `cachelayer` or
+                `tool.cachelayer` table. Without one, they are its names that start with `CACHELAYER_`,
+                or else all its names.
+
+        Raises:
+            ConfigError: The file can't be read, or an option can't be used.
+        """
         return cls(**read_config(source))
 
     def _without_scope(self) -> Self:
@@ -100,7 +147,39 @@ class Cache:
         max_queued: int | None = None,
         **unknown: Never,
     ) -> Decorator:
-        """Cache a function, a method or a coroutine function by its arguments."""
+        """Cache a function, a method or an `async def` by its arguments.
+
+        Args:
+            ttl: How long a result is kept: seconds, a `timedelta`, text such as `"10m"`, or a function of
+                the result that returns one of those.
+            tags: Templates such as `"user:{user.id}"`, or a function of the arguments that returns tags.
+            ignore: The parameters that the result doesn't depend on, such as a database session.
+            key: What to key on in place of the arguments: a function of them, or a template such as
+                `"{user.id}"`.
+            name: What entries are stored and invalidated under. By default, the module and qualified name.
+            version: Change it when something outside your app's files changes the results.
+            when: A function of the result. The result is stored only if it returns true.
+            copy: If false, all callers in a process get the same object, and none may change it.
+            load_timeout: How long other callers wait for a load before they get `LoadTimeout`. The load
+                itself is not interrupted.
+            shards: The number of copies of each entry, from 1 to 64. It spreads a hot key over the nodes.
+            refresh_ahead: The fraction of the TTL, such as 0.8, after which a read starts a refresh.
+            stale_while_revalidate: How long after its TTL a value is still served while a refresh runs.
+            stale_if_error: How long after its TTL a value may stand in for a load that failed.
+            soft_timeout: Serve that expired value once a load has run this long. It needs `stale_if_error`.
+            fallback: A function of the same arguments. It answers when the load fails and no expired value
+                can stand in. Its result is never stored.
+            catch: The exceptions that count as a failure for `stale_if_error`, `fallback` and `breaker`.
+            breaker: Refuses loads while the origin keeps failing. Functions may share one.
+            max_concurrent: The most loads of this function that run at once in a process.
+            max_queued: The most loads that wait for `max_concurrent`, 100 by default. More get `Overloaded`.
+
+        Returns:
+            A decorator. The function gains `invalidate` and the other methods of `Cached`.
+
+        Raises:
+            ConfigError: An option is unknown, or doesn't fit the function.
+        """
         options = read_options(Cache.cached, locals())
 
         def decorate(function: Any, /) -> Any:
@@ -126,7 +205,35 @@ class Cache:
         max_queued: int | None = None,
         **unknown: Never,
     ) -> BatchDecorator:
-        """Cache a function that takes a list of ids and returns a dict: each id is an entry of its own."""
+        """Cache a function that takes a list of ids and returns a dict by id.
+
+        Each id has an entry of its own, and the function is called with the missing ids only.
+
+        Args:
+            ttl: How long each value is kept: seconds, a `timedelta`, text such as `"10m"`, or a function of
+                one value that returns one of those.
+            over: The parameter that has the ids. By default the only one, or the one whose name ends in
+                `ids` or `keys`.
+            absent_ttl: How long an id that the function left out is remembered as absent. By default `ttl`,
+                or a minute if `ttl` is a function.
+            tags: Templates such as `"user:{id}"`, or a function that gets one id in place of the list.
+            ignore: The parameters that the values don't depend on, such as a database session.
+            name: What entries are stored and invalidated under. By default, the module and qualified name.
+            version: Change it when something outside your app's files changes the results.
+            when: A function of one value. The value is stored only if it returns true.
+            copy: If false, all callers in a process get the same object, and none may change it.
+            load_timeout: How long other callers wait for a load before they get `LoadTimeout`. The load
+                itself is not interrupted.
+            breaker: Refuses loads while the origin keeps failing. Functions may share one.
+            max_concurrent: The most loads of this function that run at once in a process.
+            max_queued: The most loads that wait for `max_concurrent`, 100 by default. More get `Overloaded`.
+
+        Returns:
+            A decorator. The function gains `invalidate` and the other methods of `CachedBatch`.
+
+        Raises:
+            ConfigError: An option is unknown, or doesn't fit the function.
+        """
         options = read_options(Cache.cached_batch, locals())
 
         def decorate(function: Any, /) -> Any:
@@ -135,18 +242,36 @@ class Cache:
         return decorate
 
     def get(self, key: object, default: Any = None) -> Any:
-        """The key's value, or `default`."""
+        """Return the value of a key, or `default` if the key has none.
+
+        Args:
+            key: A string, a number, a tuple, or anything else that can be a cached function's argument.
+            default: What a miss returns. Give your own to tell a miss from a stored `None`.
+        """
         engine, frozen = self._engine, by_key.local_key(key, self._scope)
         if entry := engine.local.hit(engine.by_key, frozen):
             return entry.take()
         return run(by_key.get(engine, engine.blocking, frozen, default))
 
     def get_many(self, keys: Iterable[K]) -> dict[K, Any]:
-        """The values of those keys that have one."""
+        """Return a dict of the keys that have a value, in the order given. Misses are left out."""
         return run(by_key.get_many(self._engine, self._engine.blocking, self._scope, keys))
 
     def get_or_load(self, key: object, loader: Callable[[], T], ttl: Ttl, tags: Iterable[str] = ()) -> T:
-        """The key's value. If it has none, one caller among all processes runs `loader`."""
+        """Return the value of a key. On a miss, one caller among all processes loads it and the others wait.
+
+        Args:
+            key: A string, a number, a tuple, or anything else that can be a cached function's argument.
+            loader: A function of no arguments that returns the value.
+            ttl: How long the value is kept: seconds, a `timedelta`, text such as `"10m"`, or a function of
+                the value that returns one of those.
+            tags: Tags for `invalidate_tags`. Like `ttl`, they apply only if this call loads the value.
+
+        Raises:
+            UncacheableValue: The loader returned a type that can't be stored.
+            LoadTimeout: Another caller's load of this key took longer than 60 seconds.
+            Overloaded: The cache's `max_concurrent` and `max_queued` left no room for the load.
+        """
         engine, frozen = self._engine, by_key.local_key(key, self._scope)
         if entry := engine.local.hit(engine.by_key, frozen):
             return entry.take()  # type: ignore[no-any-return]
@@ -155,47 +280,134 @@ class Cache:
     def set(
         self, key: object, value: object, ttl: Ttl, tags: Iterable[str] = (), *, wait: bool = False
     ) -> bool:
-        """Replace the key's value in every process."""
-        return run(
-            by_key.set_many(self._engine, self._engine.blocking, self._scope, [(key, value)], ttl, tags, wait)
-        )
+        """Store a value, and replace the key's old value in every process.
+
+        Args:
+            key: A string, a number, a tuple, or anything else that can be a cached function's argument.
+            value: What to store. Readers get their own copies.
+            ttl: How long the value is kept: seconds, a `timedelta`, text such as `"10m"`, or a function of
+                the value that returns one of those.
+            tags: Tags for `invalidate_tags`.
+            wait: Return only when no process can serve the old values any more.
+
+        Returns:
+            True if the server took the write. False during an outage, or if a value fits in neither tier.
+
+        Raises:
+            UncacheableValue: A value has a type that can't be stored. Nothing is written.
+            BackendUnavailable: `wait` is true, and the server can't be reached.
+        """
+        engine = self._engine
+        return run(by_key.set_many(engine, engine.blocking, self._scope, [(key, value)], ttl, tags, wait))
 
     def set_many(
         self, mapping: Mapping[Any, Any], ttl: Ttl, tags: Iterable[str] = (), *, wait: bool = False
     ) -> bool:
-        """`set` for each item."""
-        return run(
-            by_key.set_many(
-                self._engine, self._engine.blocking, self._scope, by_key.items_of(mapping), ttl, tags, wait
-            )
-        )
+        """Store several values. All are checked before any is written, but the write is not atomic.
+
+        Args:
+            mapping: The values, by key.
+            ttl: How long each value is kept, as for `set`.
+            tags: Tags that every entry gets.
+            wait: Return only when no process can serve the old values any more.
+
+        Returns:
+            True if the server took the write. False during an outage, or if a value fits in neither tier.
+
+        Raises:
+            UncacheableValue: A value has a type that can't be stored. Nothing is written.
+            BackendUnavailable: `wait` is true, and the server can't be reached.
+        """
+        engine, items = self._engine, by_key.items_of(mapping)
+        return run(by_key.set_many(engine, engine.blocking, self._scope, items, ttl, tags, wait))
 
     def delete(self, key: object, *, wait: bool = False) -> bool:
-        """Invalidate one key."""
+        """Invalidate a key in every process and every scope.
+
+        Args:
+            key: The key. It need not have a value.
+            wait: Return only when no process can serve the old values any more.
+
+        Returns:
+            True if the server took the invalidation. False during an outage: it then holds in this process,
+            and is sent when the server is back.
+
+        Raises:
+            BackendUnavailable: `wait` is true, and the server can't be reached.
+        """
         return self.delete_many([key], wait=wait)
 
     def delete_many(self, keys: Iterable[Any], *, wait: bool = False) -> bool:
-        """Invalidate several keys."""
+        """Invalidate several keys in every process and every scope.
+
+        Args:
+            keys: The keys. They need not have values.
+            wait: Return only when no process can serve the old values any more.
+
+        Returns:
+            True if the server took the invalidation. False during an outage: it then holds in this process,
+            and is sent when the server is back.
+
+        Raises:
+            BackendUnavailable: `wait` is true, and the server can't be reached.
+        """
         return run(by_key.delete_many(self._engine, self._engine.blocking, keys, wait))
 
     def invalidate_tags(self, *tags: str, wait: bool = False) -> bool:
-        """Invalidate every entry that has any of the tags."""
+        """Invalidate every entry that has any of the tags, in every process.
+
+        Args:
+            *tags: The tags, such as `"user:7"`.
+            wait: Return only when no process can serve the old values any more.
+
+        Returns:
+            True if the server took the invalidation. False during an outage: it then holds in this process,
+            and is sent when the server is back.
+
+        Raises:
+            BackendUnavailable: `wait` is true, and the server can't be reached.
+        """
         return run(invalidate(self._engine, self._engine.blocking, tag_names(tags), wait))
 
     def clear(self, *, wait: bool = False) -> bool:
-        """Invalidate every entry of this namespace."""
+        """Invalidate every entry of this namespace. Nothing else on the server is touched.
+
+        Args:
+            wait: Return only when no process can serve the old values any more.
+
+        Returns:
+            True if the server took the invalidation. False during an outage: it then holds in this process,
+            and is sent when the server is back.
+
+        Raises:
+            BackendUnavailable: `wait` is true, and the server can't be reached.
+        """
         return run(invalidate(self._engine, self._engine.blocking, [EVERYTHING], wait))
 
     def deferred(self, *, wait: bool = False) -> "Deferred":
-        """Hold invalidations until the end of a `with` or `async with` block. Put it around a transaction."""
+        """Hold back invalidations until a `with` or `async with` block ends.
+
+        Put the block around a database transaction, so that nobody reloads the old rows before the commit.
+        The invalidations are sent even if the block raises.
+
+        Args:
+            wait: End the block only when no process can serve the old values any more.
+        """
         return Deferred(self._engine, wait)
 
     def stats(self) -> Stats:
-        """What this process has done."""
+        """Return what this process has done with the cache, in all and for each function.
+
+        It adds up the local entries, so don't call it on every request.
+        """
         return self._engine.stats()
 
     def close(self) -> None:
-        """Release the thread and connections. Undelivered invalidations raise `BackendUnavailable`."""
+        """Release the cache's thread and connections. A closed cache reconnects if it is used again.
+
+        Raises:
+            BackendUnavailable: Some invalidations could not be delivered to the server.
+        """
         run(self._engine.close(self._engine.blocking))
 
     def __enter__(self) -> Self:
@@ -216,23 +428,44 @@ class Cache:
 
 
 class AsyncCache:
-    """`Cache`'s methods, awaited."""
+    """The methods of a `Cache` for async code. Get it as `cache.aio`; both use the same entries."""
 
     def __init__(self, engine: Engine, scope: Scope | None) -> None:
         self._engine, self._scope = engine, scope
 
     async def get(self, key: object, default: Any = None) -> Any:
+        """Return the value of a key, or `default` if the key has none.
+
+        Args:
+            key: A string, a number, a tuple, or anything else that can be a cached function's argument.
+            default: What a miss returns. Give your own to tell a miss from a stored `None`.
+        """
         engine, frozen = self._engine, by_key.local_key(key, self._scope)
         if entry := engine.local.hit(engine.by_key, frozen):
             return entry.take()
         return await by_key.get(engine, engine.asyncio, frozen, default)
 
     async def get_many(self, keys: Iterable[K]) -> dict[K, Any]:
+        """Return a dict of the keys that have a value, in the order given. Misses are left out."""
         return await by_key.get_many(self._engine, self._engine.asyncio, self._scope, keys)
 
     async def get_or_load(
         self, key: object, loader: Callable[[], Awaitable[T]], ttl: Ttl, tags: Iterable[str] = ()
     ) -> T:
+        """Return the value of a key. On a miss, one caller among all processes loads it and the others wait.
+
+        Args:
+            key: A string, a number, a tuple, or anything else that can be a cached function's argument.
+            loader: An async function of no arguments that returns the value.
+            ttl: How long the value is kept: seconds, a `timedelta`, text such as `"10m"`, or a function of
+                the value that returns one of those.
+            tags: Tags for `invalidate_tags`. Like `ttl`, they apply only if this call loads the value.
+
+        Raises:
+            UncacheableValue: The loader returned a type that can't be stored.
+            LoadTimeout: Another caller's load of this key took longer than 60 seconds.
+            Overloaded: The cache's `max_concurrent` and `max_queued` left no room for the load.
+        """
         engine, frozen = self._engine, by_key.local_key(key, self._scope)
         if entry := engine.local.hit(engine.by_key, frozen):
             return entry.take()  # type: ignore[no-any-return]
@@ -241,50 +474,147 @@ class AsyncCache:
     async def set(
         self, key: object, value: object, ttl: Ttl, tags: Iterable[str] = (), *, wait: bool = False
     ) -> bool:
-        return await by_key.set_many(
-            self._engine, self._engine.asyncio, self._scope, [(key, value)], ttl, tags, wait
-        )
+        """Store a value, and replace the key's old value in every process.
+
+        Args:
+            key: A string, a number, a tuple, or anything else that can be a cached function's argument.
+            value: What to store. Readers get their own copies.
+            ttl: How long the value is kept: seconds, a `timedelta`, text such as `"10m"`, or a function of
+                the value that returns one of those.
+            tags: Tags for `invalidate_tags`.
+            wait: Return only when no process can serve the old values any more.
+
+        Returns:
+            True if the server took the write. False during an outage, or if a value fits in neither tier.
+
+        Raises:
+            UncacheableValue: A value has a type that can't be stored. Nothing is written.
+            BackendUnavailable: `wait` is true, and the server can't be reached.
+        """
+        engine = self._engine
+        return await by_key.set_many(engine, engine.asyncio, self._scope, [(key, value)], ttl, tags, wait)
 
     async def set_many(
         self, mapping: Mapping[Any, Any], ttl: Ttl, tags: Iterable[str] = (), *, wait: bool = False
     ) -> bool:
-        return await by_key.set_many(
-            self._engine, self._engine.asyncio, self._scope, by_key.items_of(mapping), ttl, tags, wait
-        )
+        """Store several values. All are checked before any is written, but the write is not atomic.
+
+        Args:
+            mapping: The values, by key.
+            ttl: How long each value is kept, as for `set`.
+            tags: Tags that every entry gets.
+            wait: Return only when no process can serve the old values any more.
+
+        Returns:
+            True if the server took the write. False during an outage, or if a value fits in neither tier.
+
+        Raises:
+            UncacheableValue: A value has a type that can't be stored. Nothing is written.
+            BackendUnavailable: `wait` is true, and the server can't be reached.
+        """
+        engine, items = self._engine, by_key.items_of(mapping)
+        return await by_key.set_many(engine, engine.asyncio, self._scope, items, ttl, tags, wait)
 
     async def delete(self, key: object, *, wait: bool = False) -> bool:
+        """Invalidate a key in every process and every scope.
+
+        Args:
+            key: The key. It need not have a value.
+            wait: Return only when no process can serve the old values any more.
+
+        Returns:
+            True if the server took the invalidation. False during an outage: it then holds in this process,
+            and is sent when the server is back.
+
+        Raises:
+            BackendUnavailable: `wait` is true, and the server can't be reached.
+        """
         return await self.delete_many([key], wait=wait)
 
     async def delete_many(self, keys: Iterable[Any], *, wait: bool = False) -> bool:
+        """Invalidate several keys in every process and every scope.
+
+        Args:
+            keys: The keys. They need not have values.
+            wait: Return only when no process can serve the old values any more.
+
+        Returns:
+            True if the server took the invalidation. False during an outage: it then holds in this process,
+            and is sent when the server is back.
+
+        Raises:
+            BackendUnavailable: `wait` is true, and the server can't be reached.
+        """
         return await by_key.delete_many(self._engine, self._engine.asyncio, keys, wait)
 
     async def invalidate_tags(self, *tags: str, wait: bool = False) -> bool:
+        """Invalidate every entry that has any of the tags, in every process.
+
+        Args:
+            *tags: The tags, such as `"user:7"`.
+            wait: Return only when no process can serve the old values any more.
+
+        Returns:
+            True if the server took the invalidation. False during an outage: it then holds in this process,
+            and is sent when the server is back.
+
+        Raises:
+            BackendUnavailable: `wait` is true, and the server can't be reached.
+        """
         return await invalidate(self._engine, self._engine.asyncio, tag_names(tags), wait)
 
     async def clear(self, *, wait: bool = False) -> bool:
+        """Invalidate every entry of this namespace. Nothing else on the server is touched.
+
+        Args:
+            wait: Return only when no process can serve the old values any more.
+
+        Returns:
+            True if the server took the invalidation. False during an outage: it then holds in this process,
+            and is sent when the server is back.
+
+        Raises:
+            BackendUnavailable: `wait` is true, and the server can't be reached.
+        """
         return await invalidate(self._engine, self._engine.asyncio, [EVERYTHING], wait)
 
     def deferred(self, *, wait: bool = False) -> "Deferred":
+        """Hold back invalidations until a `with` or `async with` block ends.
+
+        Put the block around a database transaction, so that nobody reloads the old rows before the commit.
+        The invalidations are sent even if the block raises.
+
+        Args:
+            wait: End the block only when no process can serve the old values any more.
+        """
         return Deferred(self._engine, wait)
 
     async def close(self) -> None:
+        """Release the cache's thread and connections. A closed cache reconnects if it is used again.
+
+        Raises:
+            BackendUnavailable: Some invalidations could not be delivered to the server.
+        """
         await self._engine.close(self._engine.asyncio)
 
 
 class Deferred:
-    """The invalidations go out even if the block fails: part of its work may have been committed."""
+    """The block that `cache.deferred()` returns.
+
+    It sends the invalidations even if the block raises, because part of its work may have been committed.
+    """
 
     def __init__(self, engine: Engine, wait: bool) -> None:
         self._engine, self._wait = engine, wait
 
     def __enter__(self) -> None:
-        self._held = DeferredBlock(self._engine, self._wait)
+        self._block = DeferredBlock(self._engine, self._wait)
 
     def __exit__(self, error: object, *_: object) -> None:
-        run(invalidate(self._engine, self._engine.blocking, self._held.end(bool(error)), self._held.wait))
+        run(invalidate(self._engine, self._engine.blocking, self._block.end(bool(error)), self._block.wait))
 
     async def __aenter__(self) -> None:
         self.__enter__()
 
     async def __aexit__(self, error: object, *_: object) -> None:
-        await invalidate(self._engine, self._engine.asyncio, self._held.end(bool(error)), self._held.wait)
+        await invalidate(self._engine, self._engine.asyncio, self._block.end(bool(error)), self._block.wait)

@@ -27,12 +27,12 @@ class CacheOptions(TypedDict, total=False):
     local_bytes: int | str
     timeout: Duration
     max_staleness: Duration
-    outage_ttl: Duration
+    outage_ttl: Duration | None
     jitter: float | str
-    max_concurrent: int
-    max_queued: int
-    bus: str
-    pickle_secret: str | bytes
+    max_concurrent: int | None
+    max_queued: int | None
+    bus: str | None
+    pickle_secret: str | bytes | None
     enabled: bool | str
     version: int | str | None
     scope: Callable[[], object] | str | None

@@ -2,7 +2,7 @@
 
 
 class CacheError(Exception):
-    """The base of all cachelayer errors."""
+    """The base class of every error that cachelayer defines."""
 
 
 class ConfigError(CacheError, ValueError):
@@ -10,23 +10,37 @@ class ConfigError(CacheError, ValueError):
 
 
 class UncacheableArgument(CacheError, TypeError):
-    """An argument can't be made part of a key."""
+    """An argument can't be made part of a key.
+
+    Give its class a `__cache_key__` method, or use the decorator's `key` option.
+    """
 
 
 class UncacheableValue(CacheError, TypeError):
-    """A value can't be stored and read back as it is."""
+    """A value can't be stored and read back as it is.
+
+    Convert it to plain data, or teach the cache its type with `register_type`.
+    """
 
 
 class BackendUnavailable(CacheError):
-    """The server can't be reached, or refused the operation."""
+    """The server can't be reached, or it refused the operation.
+
+    Only what needs the server raises it: `wait=True`, `close()`, counters, locks and `WriteBehind`.
+    A cached function loads its result instead.
+    """
 
 
 class LoadTimeout(CacheError, TimeoutError):
-    """Another caller's load of the same key took longer than `load_timeout`."""
+    """Another caller's load of the same key took longer than `load_timeout`. That load goes on."""
 
 
 class Overloaded(CacheError):
-    """The load wasn't run, to spare the origin. Trying again makes sense after `retry_after` seconds."""
+    """A load or a write was refused, to spare the origin.
+
+    Attributes:
+        retry_after (float): The seconds after which it makes sense to try again.
+    """
 
     def __init__(self, message: str, retry_after: float = 1.0) -> None:
         super().__init__(message)
@@ -38,12 +52,12 @@ class CircuitOpen(Overloaded):
 
 
 class LockTimeout(CacheError, TimeoutError):
-    """Another held the lock for as long as the caller would wait."""
+    """Someone else held the lock for as long as the caller was willing to wait."""
 
 
 class LockLost(CacheError):
-    """A lock ended before its holder released it, so another may have held it too."""
+    """A lock ended before its holder released it, so someone else may have held it too."""
 
 
 class FlushTimeout(CacheError, TimeoutError):
-    """Some writes are still unsaved. They stay in the journal."""
+    """`WriteBehind` couldn't save every write in time. The unsaved writes stay in the journal."""

@@ -10,26 +10,36 @@ from cachelayer.local.hot_keys import HotKeys
 
 @dataclass(frozen=True)
 class Stats:
+    """What this process has done with a cache or with one cached function, as `stats()` returns it."""
+
     local_hits: int
+    """Reads that the local tier answered."""
     shared_hits: int
+    """Reads that the shared tier answered."""
     loads: int
+    """Runs of a loader."""
     coalesced: int
     """Calls that waited for another caller's look-up or load, and shared its outcome."""
     stale_served: int
+    """Expired values that were served."""
     errors: int
     """Loads that failed. For a whole cache, failed server operations too."""
     local_entries: int
+    """The entries that the local tier holds now."""
     local_bytes: int
+    """The memory that those entries take."""
     load_seconds: float = field(default=0, repr=False)
     """The time that all the loads took."""
     results: int = field(default=0, repr=False)
-    """The values that they gave to be stored. The next two are sizes of those, as stored."""
+    """How many values the loads gave to be stored."""
     result_bytes: int = field(default=0, repr=False)
+    """The total size of those values, as stored."""
     largest_result: int = field(default=0, repr=False)
+    """The size of the largest of those values, as stored."""
     bypassed: Mapping[str, int] = field(default_factory=dict, repr=False)
     """How many results and responses were not stored, by reason."""
     functions: Mapping[str, "Stats"] = field(default_factory=dict, repr=False)
-    """The same figures for each cached function, by name."""
+    """For a whole cache, the same figures for each cached function, by name."""
     hot_keys: tuple[tuple[str, int], ...] = field(default=(), repr=False)
     """For a whole cache, the ten most read keys, each with an estimate of its recent reads."""
 

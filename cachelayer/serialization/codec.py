@@ -53,11 +53,21 @@ class OtherRelease(Unreadable):
 def register_type(
     cls: type[T], encode: Callable[[T], Any], decode: Callable[[Any], T], *, version: int | str = 1
 ) -> None:
-    """Let instances of exactly `cls` be stored, and be used as arguments.
+    """Let instances of a class be stored, and be used as arguments. Call it in every process.
 
-    `encode` returns anything storable, and `decode` turns that back into an equal instance. Entries
-    written under another `version` read as misses. Register an earlier version first, and `WriteBehind` can
-    still save the writes that it made.
+    ```python
+    register_type(Money, encode=lambda money: money.cents, decode=Money)
+    ```
+
+    Args:
+        cls: The class. Its subclasses are not included.
+        encode: Turns an instance into anything that can be stored.
+        decode: Turns that back into an equal instance.
+        version: Change it when the encoding changes. Entries of another version read as misses. Register
+            the earlier version first, and `WriteBehind` can still save the writes that were made with it.
+
+    Raises:
+        ConfigError: `cls` is a built-in type such as `dict`, or an argument is of the wrong type.
     """
     if not (isinstance(cls, type) and callable(encode) and callable(decode)):
         raise ConfigError("register_type takes a class, an encoding function and a decoding function")

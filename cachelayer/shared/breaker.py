@@ -25,10 +25,17 @@ _calls_around: ContextVar[tuple[_Call, ...]] = ContextVar("cachelayer_guarded", 
 
 
 class CircuitBreaker:
-    """Opens after `failures` failures in a row, and refuses calls. After `reset_after` it lets `probes`
-    calls through at a time: one success closes it, and one failure opens it again.
+    """Refuses calls to an origin that keeps failing, so that the origin can recover.
 
-    Only the exceptions in `catch` are failures. Each process has its own state.
+    Give it to `cached` as `breaker=`, or put `guard()` around any code. Each process has its own state.
+
+    Args:
+        failures: How many failures in a row open the circuit. Calls then raise `CircuitOpen`.
+        reset_after: How long the circuit stays open. Then it is half-open: one success closes it, and one
+            failure opens it again.
+        probes: How many calls may run at a time while the circuit is half-open.
+        catch: The exceptions that count as failures.
+        clock: For tests: a function that returns the time in seconds.
     """
 
     _is_logged = True
@@ -52,18 +59,26 @@ class CircuitBreaker:
 
     @property
     def state(self) -> Literal["closed", "open", "half-open"]:
+        """Whether calls pass (`"closed"`), are refused (`"open"`), or pass as probes (`"half-open"`)."""
         until = self._open_until
         return "closed" if until is None else "open" if self._clock() < until else "half-open"
 
     def check(self) -> None:
-        """Raise `CircuitOpen` unless it is closed, or the time for probes has come."""
+        """Raise `CircuitOpen` if the circuit is open. It counts as no call."""
         until = self._open_until
         if until is not None and (left := until - self._clock()) > 0:
             raise CircuitOpen(f"the circuit is open for another {left:.3g} s", left)
 
     @contextmanager
     def guard(self, catch: Catch = Exception) -> Iterator[None]:
-        """Run a block as one call, sync or async, or raise `CircuitOpen`. `catch` narrows the breaker's."""
+        """Count a `with` block as one call to the origin. It works in async code too.
+
+        Args:
+            catch: An exception is a failure only if it is in both this and the breaker's `catch`.
+
+        Raises:
+            CircuitOpen: The circuit is open, or it is half-open and all its probes are running.
+        """
         probes, call, around = self._probes, _Call(self), _calls_around.get()
         is_failure = None
         self.check()
@@ -96,7 +111,7 @@ class CircuitBreaker:
             raise CircuitOpen("the circuit is half-open, and its probes are under way")
 
     def failed(self, conclusive: bool = False) -> bool:
-        """Count a failure, and return whether the circuit is now open."""
+        """Count a failure, and return whether the circuit is open. A `conclusive` failure opens it."""
         self._failures += 1
         if conclusive or self._failures >= self._threshold or self._open_until is not None:
             if self._open_until is None and self._is_logged:

@@ -36,16 +36,20 @@ from cachelayer.strategies.wrapper import compile_wrapper
 
 @dataclass(frozen=True)
 class Explanation:
-    """How one call is cached. Worked out in this process, without asking the server."""
+    """How one call is cached, as a cached function's `explain` returns it."""
 
     function: str
+    """The name that the function's entries are stored under."""
     key: str
-    """Equal for calls that share an entry."""
+    """The name of the entry. One invalidation reaches all calls with the same key."""
     fingerprint: str
     """Equal for releases that can read each other's values."""
     arguments: dict[str, Any]
+    """The arguments that make the key, by parameter, with defaults filled in."""
     ignored: tuple[str, ...]
+    """The parameters that are left out of the key."""
     tags: tuple[str, ...]
+    """The tags from the `tags` option. Those that a load adds with `add_tags` are not here."""
     local_ttl: float | None
     """Seconds until this process's copy expires, or None if it has none."""
 

@@ -21,12 +21,19 @@ _safe_until: WeakKeyDictionary[Engine, float] = WeakKeyDictionary()
 
 
 class Counter:
-    """Spreads its writes over up to `shards` nodes, and sums them when read.
+    """A whole number that all processes add to. It never expires, and `cache.clear()` doesn't touch it.
 
-    It never expires, and no `clear` touches it. Each method raises `BackendUnavailable` if the server fails.
-    A failed `add` may or may not have counted, so it is never repeated.
+    Args:
+        cache: The cache whose server keeps the counter.
+        name: Counters with the same name and namespace are one counter.
+        shards: The most nodes that additions are spread over, from 1 to 64. A read sums them.
+        accept_loss: Allow a server that may evict the counter, as Memcached may. It then falls back to 0.
 
-    A server that may evict it, as Memcached does, is refused with `ConfigError` unless `accept_loss=True`.
+    Attributes:
+        aio (AsyncCounter): The same counter, with methods to await.
+
+    Raises:
+        ConfigError: An argument can't be used, or the server may evict the counter.
     """
 
     def __init__(self, cache: CacheLike, name: str, *, shards: int = 8, accept_loss: bool = False) -> None:
@@ -42,29 +49,58 @@ class Counter:
         self.aio = AsyncCounter(self._engine, self._flows)
 
     def add(self, n: int = 1) -> None:
+        """Add `n`, which may be negative.
+
+        Raises:
+            BackendUnavailable: The server failed. The addition may have counted, so it is not repeated.
+        """
         run(self._flows.add(self._engine.blocking, n))
 
     def value(self) -> int:
+        """Return the sum of what all processes have added. A new counter is 0.
+
+        Raises:
+            BackendUnavailable: The server failed.
+        """
         return run(self._flows.value(self._engine.blocking))
 
     def reset(self) -> None:
-        """Back to zero. Additions made at the same moment may or may not survive."""
+        """Set the counter to 0. Additions made at the same moment may or may not survive.
+
+        Raises:
+            BackendUnavailable: The server failed.
+        """
         run(self._flows.reset(self._engine.blocking))
 
 
 class AsyncCounter:
-    """`Counter`'s methods, awaited."""
+    """The methods of a `Counter` for async code. Get it as `counter.aio`."""
 
     def __init__(self, engine: Engine, flows: "_Flows") -> None:
         self._engine, self._flows = engine, flows
 
     async def add(self, n: int = 1) -> None:
+        """Add `n`, which may be negative.
+
+        Raises:
+            BackendUnavailable: The server failed. The addition may have counted, so it is not repeated.
+        """
         await self._flows.add(self._engine.asyncio, n)
 
     async def value(self) -> int:
+        """Return the sum of what all processes have added. A new counter is 0.
+
+        Raises:
+            BackendUnavailable: The server failed.
+        """
         return await self._flows.value(self._engine.asyncio)
 
     async def reset(self) -> None:
+        """Set the counter to 0. Additions made at the same moment may or may not survive.
+
+        Raises:
+            BackendUnavailable: The server failed.
+        """
         await self._flows.reset(self._engine.asyncio)
 
 

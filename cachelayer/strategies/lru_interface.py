@@ -11,6 +11,8 @@ from cachelayer.local.entries import Source
 
 
 class CacheInfo(NamedTuple):
+    """What `cache_info()` returns. `maxsize` is the `local_entries` of the whole cache."""
+
     hits: int
     misses: int
     maxsize: int

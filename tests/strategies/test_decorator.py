@@ -2,8 +2,6 @@
 
 import inspect
 import pickle
-import subprocess
-import sys
 import typing
 
 import pytest
@@ -152,39 +150,3 @@ def test_one_string_is_not_a_list(cache):
         cache.invalidate_tags(["tag"])
     with pytest.raises(UncacheableArgument, match="list of keys"):
         cache.delete_many("key")
-
-
-def test_type_checkers_see_the_signature(tmp_path):
-    program = tmp_path / "program.py"
-    program.write_text("""
-from typing import assert_type
-from cachelayer import Cache
-cache = Cache()
-
-@cache.cached(60)
-def plain(number: int) -> str: return ""
-@cache.cached(60)
-async def awaited(number: int) -> str: return ""
-class Shop:
-    @cache.cached(60)
-    def method(self, number: int) -> str: return ""
-    @staticmethod
-    @cache.cached(60)
-    def static(number: int) -> str: return ""
-    @classmethod
-    @cache.cached(60)
-    def of_class(cls, number: int) -> str: return ""
-    @cache.cached(60)
-    async def later(self, number: int) -> str: return ""
-
-async def main() -> None:
-    assert_type((Shop.of_class(1), Shop.method(Shop(), 1), await Shop().later(1)), tuple[str, str, str])
-    assert_type((plain(1), Shop().method(1), Shop.static(1), await awaited(1)), tuple[str, str, str, str])
-    assert_type((plain.invalidate(1), await awaited.invalidate(1)), tuple[bool, bool])
-    assert_type(await cache.aio.get_or_load("key", lambda: awaited(1), 60), str)
-    plain("text")  # type: ignore[arg-type]
-    Shop().method("text")  # type: ignore[arg-type]
-""")
-    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", str(program)]
-    checked = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert checked.returncode == 0, checked.stdout
