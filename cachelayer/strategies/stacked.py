@@ -34,7 +34,7 @@ def stacked_look_up(function: Callable[..., Any], keying: Keying) -> LookUp:
     has_rest = any(p.kind is p.VAR_POSITIONAL for p in parameters.all)
 
     def look_up(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, tuple[Any, ...]]:
-        spelling: Hashable = (len(args), *sorted(kwargs))
+        spelling: Hashable = (len(args), *sorted(kwargs)) if kwargs else len(args)
         if kwargs and not (takes_any_keyword or names.issuperset(kwargs)):  # The wrapper's own keywords.
             own = sorted(item for item in kwargs.items() if item[0] not in names)
             spelling = spelling, freeze_argument(own, f"a keyword of {name}", _CURE)

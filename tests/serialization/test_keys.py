@@ -66,11 +66,25 @@ SPELLINGS = [((1,), {}), ((), {"a": 1}), ((1, "home"), {}), ((), {"tab": "home",
 
 
 @pytest.mark.parametrize(("args", "kwargs"), SPELLINGS)
-def test_every_spelling_is_one_entry(numbered, args, kwargs):
-    function = numbered(lambda a, tab="home", *, flag=False: None)
+def test_every_spelling_is_one_entry(open_cache, url, args, kwargs):
+    numbers = count()
+    function = open_cache(url).cached(60)(lambda a, tab="home", *, flag=False: next(numbers))
     assert [function(*args, **kwargs) for args, kwargs in SPELLINGS] == [0] * 4
     function.invalidate(*args, **kwargs)
     assert function(1) == 1
+
+
+@pytest.mark.parametrize(("args", "kwargs"), SPELLINGS)
+async def test_every_spelling_of_an_async_call_is_one_entry(open_cache, args, kwargs):
+    numbers = count()
+
+    @open_cache("memory://").cached(60)
+    async def function(a, tab="home", *, flag=False):
+        return next(numbers)
+
+    assert [await function(*args, **kwargs) for args, kwargs in SPELLINGS] == [0] * 4
+    await function.invalidate(*args, **kwargs)
+    assert await function(1) == 1
 
 
 def test_every_kind_of_parameter(cache):
