@@ -32,11 +32,16 @@ plugins:
             show_source: false
 nav:
   - Home: README.md
+  - Start:
+      - start-django.md
+      - start-fastapi.md
+      - start-flask.md
   - Tasks:
       - caching.md
       - views.md
       - django.md
       - invalidation.md
+      - troubleshooting.md
       - scopes-and-deploys.md
       - refreshing.md
       - overload.md
