@@ -4,6 +4,8 @@ use_directory_urls: false  # so that the site also works from a folder, with no 
 theme:
   name: readthedocs
   highlightjs: false  # it would come from a CDN
+extra_css:
+  - site.css
 hooks:
   - scripts/mkdocs_hooks.py
 validation:
@@ -22,7 +24,7 @@ plugins:
           options:
             docstring_style: google
             docstring_section_style: list
-            filters: ["!^_"]
+            filters: ["!^_", "!Adapter$"]
             inherited_members: true
             members_order: source
             merge_init_into_class: true
