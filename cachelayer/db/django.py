@@ -21,7 +21,19 @@ _numbers = count()
 
 
 def on_commit(cache: Cache, *, using: str | None = None, wait: bool = False) -> AbstractContextManager[None]:
-    """Hold the block's invalidations until the transaction commits. Outside one, they go when it ends."""
+    """Hold the invalidations made in a `with` block until the transaction commits.
+
+    They are sent before the transaction's other commit hooks run. Outside a transaction, they are sent when
+    the block ends.
+
+    Args:
+        cache: The cache whose invalidations are held.
+        using: The alias of the database, if it isn't the default one.
+        wait: Send each invalidation with `wait=True`, so that every process has seen it.
+
+    Returns:
+        A context manager.
+    """
     engine = cache._engine
 
     def schedule(send: Postponed) -> None:

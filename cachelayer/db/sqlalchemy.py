@@ -18,9 +18,21 @@ _PENDING = "cachelayer.pending"
 
 
 def on_commit(cache: Cache, session: Any, *, wait: bool = False) -> AbstractContextManager[None]:
-    """Hold the block's invalidations until the session's transaction ends. It may be an `AsyncSession`.
+    """Hold the invalidations made in a `with` block until the session's transaction ends.
 
-    They go after a rollback too, as something may have been cached from the rows that it undid.
+    They are sent after a rollback too, because something may have been cached from the rows that it undid.
+    Outside a transaction, they are sent when the block ends.
+
+    Args:
+        cache: The cache whose invalidations are held.
+        session: A `Session`, an `AsyncSession` or a scoped session.
+        wait: Send each invalidation with `wait=True`, so that every process has seen it.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        ConfigError: `session` is not a session.
     """
     engine, session = (
         cache._engine,

@@ -74,7 +74,31 @@ class _Middleware:
 
 
 class RateLimitMiddleware(_Middleware):
-    """Answers 429 beyond a limit, and 503 while this process has `max_in_flight` requests under way."""
+    """Answers 429 beyond a rate limit, and 503 when this process has too many requests under way.
+
+    The functions among the options take the ASGI scope as `request`.
+
+    Args:
+        app: The ASGI app to protect.
+        where: The cache that keeps the counts, or a `RateLimiter` with rules of its own.
+        rules: A rate such as `"20/s"` or a rule, for each address. Or rules by whom they count: `"ip"`,
+            `"user"`, `"api_key"`, `"route"`, or a name in `keys`.
+        max_in_flight: The most requests that this process serves at once. It works without `rules` too.
+        exempt: Paths that are left alone, with everything below them.
+
+    Keyword Args:
+        keys: For each rule's name, a function that returns whom the rule counts.
+        cost: What a request costs: a number, or a function that returns one. The default is 1.
+        plan: A function that returns the name of the request's plan, for rules that have plans.
+        trusted_proxies: The addresses or networks whose `X-Forwarded-For` is believed, or `"unix"`.
+        name: Limits with the same name share their quota.
+        dry_run: Allow every request, and only count those that would be refused.
+        on_outage: While the server is away, `"local"` limits in each process, `"open"` allows all requests,
+            and `"closed"` refuses all.
+
+    Raises:
+        ConfigError: A rule or an option is invalid.
+    """
 
     def __init__(
         self,
@@ -90,7 +114,20 @@ class RateLimitMiddleware(_Middleware):
 
 
 class WaitingRoomMiddleware(_Middleware):
-    """Lets in those whom the room admits, and tells the others their place."""
+    """Lets in the visitors whom a waiting room admits. The others get a 503 with their place in the queue.
+
+    The app finds the visitor's id under `"cachelayer.visitor"` in the ASGI scope.
+
+    Args:
+        app: The ASGI app to protect.
+        room: The waiting room.
+        secret: Signs the visitors' cookies. It has at least 16 characters, and is the same in every process.
+        exempt: Paths that are left alone, with everything below them.
+        page: A function that returns the HTML of the waiting page for a `Place`.
+
+    Raises:
+        ConfigError: An argument is invalid, such as a secret that is too short.
+    """
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, overload
 from weakref import WeakSet
 
@@ -40,11 +40,14 @@ class Interceptor(Protocol):
 
 
 class DecoratorSpec(NamedTuple):
+    """How `cached_view` or `rate_limit` decorates a view."""
+
     make: Callable[[Callable[..., Any], str, bool], Interceptor]
-    """From the view, its name, and whether it is called without its `self`."""
+    """Takes the view, its name, and whether the view is called without its `self`."""
     handlers: tuple[tuple[str, ...], ...]
-    """Of a class, the methods of the first group that it has."""
+    """Groups of method names. On a class, the first group that the class has is decorated."""
     is_cache: bool
+    """True for `cached_view`, which must run after authentication, and False for `rate_limit`."""
 
 
 Wrap = Callable[[Interceptor, Callable[..., Any]], Callable[..., Any]]
@@ -53,19 +56,48 @@ passing_results_on: WeakSet[object] = WeakSet()
 
 
 class CachedView(Protocol[P, R_co]):
+    """A view under `cached_view`."""
+
     __name__: str
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
     def __get__(self, instance: object, owner: type, /) -> "CachedView[..., R_co]": ...
-    def stats(self) -> Stats: ...
-    def invalidate_all(self, *, wait: bool = False) -> Any: ...
+    def stats(self) -> Stats:
+        """The hits, loads and bypasses of this view in this process."""
+
+    def invalidate_all(self, *, wait: bool = False) -> Any:
+        """Invalidate all pages of this view. Await it if the view was written as `async def`."""
 
 
 class ViewDecorator(Protocol):
+    """What `cached_view` returns."""
+
     @overload
     def __call__(self, view: C, /) -> C: ...  # type: ignore[overload-overlap]
     @overload
     def __call__(self, view: Callable[P, R], /) -> CachedView[P, R]: ...
+
+
+class AsyncViewDecorator(Protocol):
+    """Like `ViewDecorator`, but a sync view becomes a coroutine function."""
+
+    @overload
+    def __call__(self, view: C, /) -> C: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, view: Callable[P, Awaitable[R]], /) -> CachedView[P, Coroutine[Any, Any, R]]: ...
+    @overload
+    def __call__(self, view: Callable[P, R], /) -> CachedView[P, Coroutine[Any, Any, R]]: ...
+
+
+class AsyncDecorator(Protocol):
+    """Keeps a class, and makes a coroutine function of any other view."""
+
+    @overload
+    def __call__(self, view: C, /) -> C: ...
+    @overload
+    def __call__(self, view: Callable[P, Awaitable[R]], /) -> Callable[P, Coroutine[Any, Any, R]]: ...
+    @overload
+    def __call__(self, view: Callable[P, R], /) -> Callable[P, Coroutine[Any, Any, R]]: ...
 
 
 def decorate(spec: DecoratorSpec, wrap: Wrap, target: Any, name: str | None = None) -> Any:

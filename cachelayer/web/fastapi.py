@@ -1,20 +1,12 @@
 """`cached_view` and `rate_limit` for FastAPI and Starlette."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from copy import copy
-from functools import lru_cache, partial
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Unpack
 
-from starlette.applications import Starlette
-from starlette.background import BackgroundTasks
-from starlette.concurrency import run_in_threadpool
-from starlette.datastructures import Headers as RequestHeaders
-from starlette.datastructures import MutableHeaders
 from starlette.endpoints import HTTPEndpoint
-from starlette.exceptions import HTTPException
-from starlette.requests import HTTPConnection, Request
+from starlette.requests import Request
 from starlette.responses import Response
 
 from cachelayer.cache import Cache
@@ -22,21 +14,13 @@ from cachelayer.core.policy import Ttl
 from cachelayer.strategies.options import is_async
 from cachelayer.traffic import RateLimiter
 from cachelayer.web.adapters import fastapi_internals as internals
-from cachelayer.web.decorating import F, Interceptor, ViewDecorator, decorate
-from cachelayer.web.http.adapter import Headers, ResponseParts, ViewAdapter
-from cachelayer.web.http.key_rules import canonical_query
-from cachelayer.web.http.responses import add_headers, overrides_private
-from cachelayer.web.http.scope import header_in, tracked_scope
-from cachelayer.web.http.tracking import (
-    ABSENT,
-    ADDRESS,
-    HEADERS,
-    QUERY,
-    SESSION,
-    Tracker,
-    tracking_attributes,
+from cachelayer.web.adapters.fastapi import StarletteAdapter, call_view
+from cachelayer.web.decorating import (
+    AsyncDecorator,
+    AsyncViewDecorator,
+    Interceptor,
+    decorate,
 )
-from cachelayer.web.middleware.clients import id_of
 from cachelayer.web.middleware.limits import AnyRules, LimitOptions, limiting
 from cachelayer.web.pages.options import ViewOptions
 from cachelayer.web.pages.view import caching
@@ -44,21 +28,82 @@ from cachelayer.web.pages.view import caching
 __all__ = ["cached_view", "rate_limit"]
 
 _ADDED = {"_cachelayer_request": Request, "_cachelayer_response": Response}
-_PLAIN = {"_receive", "_send", "_stream_consumed", "_is_disconnected", "_form"}
-_PLAIN |= {"_wrapped_rcv_disconnected", "_wrapped_rcv_consumed", "_wrapped_rc_stream"}  # A middleware's.
-_DERIVED = {"_url", "_base_url", "_headers", "_query_params", "_cookies", "_state"}
-_FOR_THE_CACHE = (b"cache-control", b"vary", b"expires", b"etag", b"age")
 
 
-def cached_view(cache: Cache, ttl: Ttl, **options: Unpack[ViewOptions]) -> ViewDecorator:
-    """Cache the responses of an endpoint, a method or an `HTTPEndpoint` class. It goes below the route."""
+def cached_view(cache: Cache, ttl: Ttl, **options: Unpack[ViewOptions]) -> AsyncViewDecorator:
+    """Cache the responses of an endpoint, a method or an `HTTPEndpoint` class.
+
+    A page is shared only by requests that agree on the URL, the credentials and all else that the view reads.
+    Put this decorator below the route. Dependencies still run for every request.
+
+    Args:
+        cache: The cache that keeps the pages.
+        ttl: How long a page is fresh: seconds, text such as `"10m"`, or a function of the response.
+
+    Keyword Args:
+        query: The query parameters that matter. The view sees no others. By default, the declared ones.
+        vary: More for the key, such as `"User-Agent"`, `"cookie:theme"` or `"query:lang"`.
+        ignore: What to leave out of the key, such as `"db"`, `"state.db"`, `"context:timer"` or
+            `"cookie:ab_*"`. The page must not depend on it.
+        public: Leave the user, headers and cookies out of the key, unless the view reads them.
+        max_body: Larger responses aren't stored. The default is `"8MiB"`.
+        tags: Templates such as `"item:{item_id}"`, or a function that returns tags to invalidate by.
+        key: A template or a function that replaces the view's arguments in the key.
+        name: The name that pages are stored under. The default is the view's module and name.
+        version: A number or text. Pages of other versions aren't served.
+        when: A function of the response. The page is stored only if it returns true.
+        copy: Has no effect, since each request gets a response of its own.
+        load_timeout: How long a request waits for another's render before it gets a 503.
+        shards: How many copies of each page the server keeps, to spread a hot page over nodes.
+        refresh_ahead: When a hit starts a refresh, such as `0.8` of the TTL.
+        stale_while_revalidate: How long an expired page is served while it is refreshed.
+        stale_if_error: How long an expired page may be served if the view fails.
+        soft_timeout: How long to wait for the view before serving a stale page or the fallback.
+        fallback: A function that gives the response if the view fails and there is no stale page.
+        catch: The exceptions that count as a failure of the view. A 5xx response counts too.
+        breaker: A `CircuitBreaker` that stops calls to the view while it keeps failing.
+        max_concurrent: The most renders of this view that one process runs at once.
+        max_queued: The most renders that may wait for their turn. More get a 503.
+
+    Returns:
+        A decorator. The view gains `invalidate_all()` and `stats()`.
+        A sync view becomes a coroutine function, and still runs in a thread.
+
+    Raises:
+        ConfigError: An option is unknown or invalid.
+    """
     return partial(decorate, caching(cache, ttl, options), _wrap)
 
 
 def rate_limit(
     where: Cache | RateLimiter, rules: AnyRules = None, **options: Unpack[LimitOptions]
-) -> Callable[[F], F]:
-    """Answer 429 beyond a limit, such as "20/s" for each address. It goes above `cached_view`."""
+) -> AsyncDecorator:
+    """Answer 429 to requests beyond a rate limit. Put it above `cached_view`.
+
+    The functions among the options take `request`, or any of the view's arguments by name.
+
+    Args:
+        where: The cache that keeps the counts, or a `RateLimiter` with rules of its own.
+        rules: A rate such as `"20/s"` or a rule, for each address. Or rules by whom they count: `"ip"`,
+            `"user"`, `"api_key"`, `"route"`, or a name in `keys`.
+
+    Keyword Args:
+        keys: For each rule's name, a function that returns whom the rule counts.
+        cost: What a request costs: a number, or a function that returns one. The default is 1.
+        plan: A function that returns the name of the request's plan, for rules that have plans.
+        trusted_proxies: The addresses or networks whose `X-Forwarded-For` is believed, or `"unix"`.
+        name: Limits with the same name share their quota.
+        dry_run: Allow every request, and only count those that would be refused.
+        on_outage: While the server is away, `"local"` limits in each process, `"open"` allows all requests,
+            and `"closed"` refuses all.
+
+    Returns:
+        A decorator for a view, a method or a class.
+        A sync view becomes a coroutine function, and still runs in a thread.
+
+    Raises:
+        ConfigError: A rule or an option is invalid.
+    """
     return partial(decorate, limiting(where, rules, options), _wrap)
 
 
@@ -72,216 +117,13 @@ def _wrap(view: Interceptor, function: Callable[..., Any]) -> Callable[..., Any]
         request = kwargs.pop(request_name, None) if request_name in added else kwargs.get(request_name)
         injected = kwargs.pop(response_name, None) if response_name in added else kwargs.get(response_name)
         request = request or next((each for each in args if isinstance(each, Request)), None)
-        if request is None or (injected is None and "fastapi_inner_astack" in request.scope):
-            return await _call(partial(function, *args, **kwargs), blocks)  # By other code, not by a router.
+        if request is None or (injected is None and internals.is_in_fastapi_route(request.scope)):
+            return await call_view(
+                partial(function, *args, **kwargs), blocks
+            )  # By other code, not by a router.
         adapter = StarletteAdapter(request, injected, blocks)
         adapter.instance = args[0] if args and isinstance(args[0], HTTPEndpoint) else kwargs.get("self")
         return await view.serve(view.engine.asyncio, adapter, function, args, kwargs)
 
     endpoint.__signature__ = signature  # type: ignore[attr-defined]
     return endpoint
-
-
-async def _call(view: Callable[[], Any], blocks: bool) -> Any:
-    result = await run_in_threadpool(view) if blocks else view()
-    return await result if inspect.isawaitable(result) else result
-
-
-@lru_cache(1000)
-def _is_for_the_cache(name: bytes) -> bool:
-    return name in _FOR_THE_CACHE or bool(overrides_private(name.decode("latin-1")))
-
-
-@lru_cache(1000)
-def _encoded(header: tuple[str, str]) -> tuple[bytes, bytes]:
-    return header[0].lower().encode("latin-1"), header[1].encode("latin-1")
-
-
-class _Headers(RequestHeaders):
-    def __init__(self, scope: Any, whole: Any, tracker: Tracker) -> None:
-        self._shown, self._whole = RequestHeaders(raw=scope["headers"]), RequestHeaders(raw=list(whole))
-        self._watch = tracker
-
-    @property
-    def _list(self) -> list[tuple[bytes, bytes]]:  # type: ignore[override]
-        self._watch.note(HEADERS)
-        names = dict.fromkeys(self._whole)
-        return [(name.encode("latin-1"), v.encode("latin-1")) for name in names for v in self.getlist(name)]
-
-    def getlist(self, key: str) -> list[str]:
-        if key.lower() == "cookie":
-            return self._shown.getlist(key)
-        return self._whole.getlist(key) if self._watch.ask_for_header(key.lower()) else []
-
-    def __getitem__(self, key: str) -> str:
-        if not (values := self.getlist(key)):
-            raise KeyError(key)
-        return values[0]
-
-    def __contains__(self, key: Any) -> bool:
-        return bool(self.getlist(key))
-
-
-class _InjectedHeaders(MutableHeaders):
-    """A dependency may have set one that the view reads back."""
-
-    tracker: Tracker
-
-    def __getitem__(self, key: str) -> str:
-        self.tracker.note(f"response:{key.lower()}")
-        return super().__getitem__(key)
-
-
-class StarletteAdapter(ViewAdapter):
-    framework_types = HTTPConnection, Response, BackgroundTasks, *internals.FRAMEWORK_TYPES
-    usual_attributes = ("scope", "receive", "send", "_allowed_methods")
-    _other_attributes: tuple[dict[str, Any], ...] = ()
-    _is_tracking = False
-
-    def __init__(self, request: Request, injected: Response | None, blocks: bool) -> None:
-        self.request, self._injected, self._blocks = request, injected, blocks
-        self._scope = scope = request.scope
-        self.method, self.headers, self.path = scope["method"], scope["headers"], scope["path"]
-        self.query, self.path_params = scope["query_string"].decode("latin-1"), scope.get("path_params", {})
-        self._attributes, self.session = vars(request), scope.get("session")
-        self._from_dependencies = list(injected.raw_headers) if injected else []
-        settled = [header for header in self._from_dependencies if _is_for_the_cache(header[0])]
-        status = injected and injected.status_code
-        self.base_key = (
-            scope.get("scheme"),
-            scope.get("root_path"),
-            self.path,
-            status and int(status),
-            *settled,
-        )
-        if injected:
-            self.declared_query = internals.declared_query(scope)
-        if "user" in scope and getattr(scope["user"], "is_authenticated", scope["user"] is not None):
-            self.identity = scope["user"]
-        self.app = app = scope.get("app")
-        self.app_settings = getattr(getattr(app, "state", None), "_state", self.app_settings)
-
-    def header(self, name: str) -> str | None:
-        return header_in(self.headers, name)
-
-    async def user_id(self) -> object:
-        return id_of(self._scope.get("user") or self._scope.get("state", {}).get("user"))
-
-    def route(self) -> str:
-        return self._scope.get("root_path", "") + getattr(internals.route_in(self._scope), "path", "")  # type: ignore[no-any-return]
-
-    def app_parts(self) -> Iterable[object]:
-        return internals.app_parts(self._scope, self.rules) if isinstance(self.app, Starlette) else ()
-
-    def may_be_counter(self, setting: object) -> bool:
-        return type(setting) is int
-
-    def can_track(self, value: object) -> bool:
-        """Each middleware makes a `Request` of its own, and may leave that in a context variable."""
-        if self._is_tracking or HTTPConnection not in type(value).__mro__:
-            return False
-        if is_this_request := vars(value).get("scope") is self._scope:
-            self.other_requests += (value,)
-            self._other_attributes += (vars(value),)
-        return is_this_request
-
-    def look_up(self, dependency: str) -> object:
-        scope, (kind, _, name) = self._scope, dependency.partition(".")
-        if kind == "request":
-            found = [each.get(name, ABSENT) for each in (self._attributes, *self._other_attributes)]
-            return found if self._other_attributes else found[0]
-        if kind in ("state", "scope"):
-            return (scope if kind == "scope" else scope.get("state", {})).get(name, ABSENT)
-        if dependency.startswith("response:"):
-            return RequestHeaders(raw=self._from_dependencies).getlist(dependency[9:])
-        if dependency == QUERY:
-            return canonical_query(self.query, self.rules.any_query)
-        if dependency == SESSION:
-            with suppress(Exception):  # Some raise until the view has loaded them.
-                return dict(Request(scope).session)
-            return ABSENT
-        if dependency == ADDRESS:
-            return (scope.get("client") or [None])[0]
-        return Request(scope).cookies.get(dependency.removeprefix("cookie:"))
-
-    @contextmanager
-    def tracking(self, tracker: Tracker) -> Iterator[None]:
-        request, state = self.request, tracker.state(self._scope.setdefault("state", {}), "state.")
-        is_guessed = self.declared_query is not None and not tracker.rules.named_query
-        wider_query = canonical_query(self.query, tracker.rules.any_query) if is_guessed else None
-        scope = tracked_scope(self._scope, tracker, wider_query, state=state)
-        shown = {
-            "scope": scope,
-            "_headers": _Headers(scope, self.headers, tracker),
-            "_cookies": tracker.cookies(request.cookies),
-        }
-
-        def ask(name: str) -> bool:
-            return tracker.note(f"request.{name}")
-
-        endpoint = vars(self.instance) if isinstance(self.instance, HTTPEndpoint) else {}
-        endpoint["scope"] = scope
-        if self._injected:
-            self._injected._headers = headers = _InjectedHeaders(raw=self._injected.raw_headers)
-            headers.tracker = tracker
-        try:
-            with ExitStack() as stack:
-                self._is_tracking = True
-                for each in (request, *self.other_requests):
-                    stack.enter_context(tracking_attributes(each, shown, _PLAIN, _DERIVED.__contains__, ask))
-                yield
-        finally:
-            endpoint["scope"] = self._scope
-            if self._injected and "set-cookie" in self._injected.headers:
-                tracker.private_reason = "set-cookie"
-            state.write_back()
-            scope.write_back()
-
-    async def call(self, view: Callable[[], Any]) -> Any:
-        return await _call(view, self._blocks)
-
-    async def run_query(self, work: Callable[[], Any]) -> Any:
-        return await _call(work, self._blocks)
-
-    async def render(self, view: Callable[[], Any]) -> Any:
-        self._takes_injected = False
-        if self._injected is None:
-            return await self.call(view)
-        response, self._takes_injected = await internals.respond(
-            Request(self._scope), self._injected, view, self._blocks
-        )
-        return response
-
-    def parts_of(self, response: Response) -> ResponseParts:
-        """Dependencies run for every request, so of their headers only the view's removals are kept."""
-        raw, removed = list(response.raw_headers), []
-        for header in self._from_dependencies if self._takes_injected else ():
-            if header in raw and not (_is_for_the_cache(header[0]) or header[0] == b"set-cookie"):
-                raw.remove(header)
-            else:
-                removed.append(header[0])
-        headers = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in raw]
-        body = bytes(response.body) if hasattr(response, "body") else None
-        extras = (("removed", tuple(removed)),) if self._takes_injected else ()
-        return ResponseParts(int(response.status_code), headers, body, extras)
-
-    def build(self, status: int, headers: Headers, body: bytes, extras: Any, own: Any) -> Any:
-        response = Response.__new__(Response)
-        response.status_code, response.body, response.background = status, body, own and own.background
-        response.raw_headers = raw = list(map(_encoded, headers))
-        if extras and self._from_dependencies:
-            raw[:0] = [header for header in self._from_dependencies if header[0] not in extras[0][1]]
-        return response
-
-    def mark(self, result: Any, headers: Headers) -> Any:
-        if isinstance(result, Response):
-            result = copy(result)  # A view may return one object to all.
-            result.raw_headers = list(result.raw_headers)
-            add_headers(MutableHeaders(raw=result.raw_headers), headers, self.is_public)
-            vars(result).pop("_headers", None)
-        elif self._injected:
-            add_headers(self._injected.headers, headers, self.is_public)
-        return result
-
-    def status_of(self, error: Exception) -> int | None:
-        return error.status_code if isinstance(error, HTTPException) else None

@@ -11,9 +11,18 @@ from cachelayer.web.http.key_rules import read_names
 def robots_txt(
     *, allow_query: Iterable[str] = (), disallow: Iterable[str] = (), sitemap: str | None = None
 ) -> str:
-    """Disallow every URL with a query, except those whose only parameter is one of `allow_query`.
+    """Make a robots.txt that keeps crawlers away from URLs with a query, each of which costs a render.
 
-    `disallow` lists paths that are closed whatever their query.
+    Args:
+        allow_query: Parameters that crawlers may follow, when one of them is a URL's only parameter.
+        disallow: Paths that are closed whatever their query.
+        sitemap: The whole URL of the sitemap.
+
+    Returns:
+        The text to serve at `/robots.txt`.
+
+    Raises:
+        ConfigError: A path doesn't start with `/`, or `sitemap` isn't a whole URL.
     """
     names = [quote(name, safe="") for name in read_names(allow_query, "allow_query")]
     paths = [quote(path, safe="/*$%?=&") for path in read_names(disallow, "disallow")]

@@ -1,10 +1,8 @@
 """A request to Django."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from datetime import tzinfo
 from functools import partial
 from typing import Any
 
@@ -12,13 +10,12 @@ from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.core.exceptions import BadRequest, PermissionDenied, SuspiciousOperation
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase, QueryDict
-from django.http.request import HttpHeaders
-from django.urls import base as urls
-from django.utils import timezone, translation
-from django.utils.functional import LazyObject, SimpleLazyObject, cached_property, empty
+from django.utils import translation
+from django.utils.functional import SimpleLazyObject, cached_property
 
 from cachelayer.errors import ConfigError
-from cachelayer.web.fingerprints.context_origins import variable_of
+from cachelayer.web.adapters import django_internals as internals
+from cachelayer.web.adapters.django_internals import is_unloaded
 from cachelayer.web.fingerprints.objects import fingerprint_of
 from cachelayer.web.http.adapter import Headers, ResponseParts
 from cachelayer.web.http.environ import EnvironAdapter
@@ -26,37 +23,9 @@ from cachelayer.web.http.responses import add_headers
 from cachelayer.web.http.scope import tracked_scope
 from cachelayer.web.http.tracking import ABSENT, SESSION, Tracker, tracking_attributes
 from cachelayer.web.middleware.clients import id_of
-from cachelayer.web.pages.context import attributes_in
 
-_PLAIN = {"path", "path_info", "script_name", "content_type", "content_params", "resolver_match"}
-_PLAIN |= {"_stream", "_read_started", "_encoding", "_post_parse_error", "_dont_enforce_csrf_checks"}
-_PLAIN |= {
-    "POST",
-    "FILES",
-    "_post",
-    "_files",
-    "_body",
-    "_cached_user",
-    "_acached_user",
-    "csrf_processing_done",
-}
-_USER, _MESSAGES = "request.user", "request._messages"
-_SENDS_CSRF_COOKIE = "CSRF_COOKIE_NEEDS_UPDATE"
+_USER, _MESSAGES = "request.user", f"request.{internals.MESSAGES}"
 _STATUSES = ((Http404, 404), (PermissionDenied, 403), (BadRequest, 400), (SuspiciousOperation, 400))
-_LOCALS = [variable_of(local) for local in (timezone._active, urls._prefixes, urls._urlconfs)]  # type: ignore[attr-defined]
-
-
-class _Headers(HttpHeaders):
-    def __init__(self, environ: Any, show_all: Callable[[], None]) -> None:
-        self._environ, self._show_all = environ, show_all
-
-    @property
-    def _store(self) -> Any:  # type: ignore[override]
-        self._show_all()
-        return vars(HttpHeaders(self._environ))["_store"]
-
-    def __getitem__(self, key: str) -> Any:
-        return self._environ[self.to_wsgi_name(key.replace("_", "-"))]
 
 
 class DjangoAdapter(EnvironAdapter):
@@ -85,17 +54,12 @@ class DjangoAdapter(EnvironAdapter):
         is_changed = parameters is not None and parameters != QueryDict(query, encoding=request.encoding)
         self._changed_parameters = parameters if is_changed else None
         changes = fingerprint_of(list(request.GET.lists())) if is_changed else None
-        self.base_key = (
-            request.scheme,
-            self.server(),
-            self.path,
-            self._language,
-            changes,
-            *map(_active, _LOCALS),
-        )
+        self.unsupported = internals.problem()
+        active = () if self.unsupported else internals.active_settings()
+        self.base_key = request.scheme, self.server(), self.path, self._language, changes, *active
         # A user that nothing has asked for would cost a query. If the view does ask, it is noted then.
         user = self._attributes.get("user")
-        if user is not None and not _is_unloaded(user) and getattr(user, "is_authenticated", True):
+        if user is not None and not is_unloaded(user) and getattr(user, "is_authenticated", True):
             self.identity = user
 
     @cached_property
@@ -106,7 +70,7 @@ class DjangoAdapter(EnvironAdapter):
         if dependency == SESSION and self.session is not None:
             return [dict(self.session.items()), getattr(self.session, "session_key", None)]
         if dependency == _MESSAGES:
-            return len(self._attributes.get("_messages", ()))
+            return len(self._attributes.get(internals.MESSAGES, ()))
         if dependency.startswith("request."):
             return self._attributes.get(dependency.removeprefix("request."), ABSENT)
         if dependency.startswith("cookie:"):
@@ -117,7 +81,7 @@ class DjangoAdapter(EnvironAdapter):
 
     async def user_id(self) -> object:
         user = self._attributes.get("user")
-        return await self.run_blocking(lambda: id_of(user)) if _is_unloaded(user) else id_of(user)
+        return await self.run_blocking(lambda: id_of(user)) if is_unloaded(user) else id_of(user)
 
     def route(self) -> str:
         match = self._plain_request.resolver_match
@@ -132,9 +96,7 @@ class DjangoAdapter(EnvironAdapter):
         kind, _, name = dependency.partition(".")
         holder = vars(self.instance) if kind == "self" and self.instance is not None else self._attributes
         return (
-            dependency in (SESSION, _MESSAGES)
-            or _is_unloaded(holder.get(name))
-            or super().is_slow(dependency)
+            dependency in (SESSION, _MESSAGES) or is_unloaded(holder.get(name)) or super().is_slow(dependency)
         )
 
     async def run_blocking(self, work: Callable[[], Any]) -> Any:
@@ -147,11 +109,11 @@ class DjangoAdapter(EnvironAdapter):
     @contextmanager
     def tracking(self, tracker: Tracker) -> Iterator[None]:
         request, attributes, changed = self._plain_request, self._attributes, self._changed_parameters
-        cls, environ = type(request), self.tracked_environ(tracker, **{_SENDS_CSRF_COOKIE: False})
+        cls, environ = type(request), self.tracked_environ(tracker, **{internals.SENDS_CSRF_COOKIE: False})
         shown = {
             "META": environ,
             "environ": environ,
-            "headers": _Headers(environ, partial(self.show_all_headers, environ, tracker)),
+            "headers": internals.TrackedHeaders(environ, partial(self.show_all_headers, environ, tracker)),
             "COOKIES": tracker.cookies(self._cookies),
             "GET": QueryDict(tracker.query, encoding=request.encoding) if changed is None else changed,
             "method": "GET",
@@ -168,12 +130,12 @@ class DjangoAdapter(EnvironAdapter):
             return tracker.note({"auser": _USER, "session": SESSION}.get(name, f"request.{name}"))
 
         try:
-            with tracking_attributes(request, shown, _PLAIN, is_derived, ask):
+            with tracking_attributes(request, shown, internals.PLAIN_ATTRIBUTES, is_derived, ask):
                 yield
         finally:
-            if environ.get(_SENDS_CSRF_COOKIE):
+            if environ.get(internals.SENDS_CSRF_COOKIE):
                 tracker.private_reason = "csrf-token"
-            if _MESSAGES in tracker.read and (self._has_messages or attributes["_messages"].added_new):
+            if _MESSAGES in tracker.read and (self._has_messages or attributes[internals.MESSAGES].added_new):
                 tracker.private_reason = "messages"
             environ.write_back()
 
@@ -199,26 +161,15 @@ class DjangoAdapter(EnvironAdapter):
         headers = [*response.items(), *[("Set-Cookie", "")] * bool(response.cookies)]
         if (language := translation.get_language()) != self._language and "Content-Language" not in response:
             headers.append(("Content-Language", language))  # As the middleware would, after the view.
-        # Decorators such as `xframe_options_exempt` speak to middleware through attributes.
-        extras = [
-            (name, value)
-            for name, value in vars(response).items()
-            if value is True or name.startswith("_csp") or (name == "_reason_phrase" and value)
-        ]
-        return ResponseParts(
-            int(response.status_code),
-            headers,
-            None if response.streaming else response.content,
-            tuple(extras),
-        )
+        body = None if response.streaming else response.content
+        return ResponseParts(int(response.status_code), headers, body, tuple(internals.flags_of(response)))
 
     def build(self, status: int, headers: Headers, body: bytes, extras: Any, own: Any) -> Any:
         response = self._blank(body, status, extras, own)
-        # They were checked when the view set them.
-        response.headers._store = {header[0].lower(): header for header in headers}
+        internals.set_headers(response, headers)
         vars(response).update(extras)
         if own is not None:
-            response._resource_closers = own._resource_closers
+            internals.pass_on_closers(own, response)
         return response
 
     def _blank(self, body: bytes, status: int, extras: Any, own: Any) -> Any:
@@ -231,16 +182,3 @@ class DjangoAdapter(EnvironAdapter):
 
     def status_of(self, error: Exception) -> int | None:
         return next((status for kind, status in _STATUSES if isinstance(error, kind)), None)
-
-
-def _active(variable: ContextVar[Any]) -> Hashable:
-    """A `Local`'s value. Asking the `Local` itself takes several times as long."""
-    storage = variable.get(None)
-    value = None if storage is None else attributes_in(storage).get("value")
-    if value is None or type(value) is str:
-        return value
-    return (value.tzname(None) or str(value)) if isinstance(value, tzinfo) else fingerprint_of(value)
-
-
-def _is_unloaded(value: Any) -> bool:
-    return issubclass(type(value), LazyObject) and value._wrapped is empty

@@ -1,24 +1,35 @@
-"""What FastAPI adds to Starlette: injected arguments, declared parameters and response models."""
+"""Every use of the private API of FastAPI and Starlette."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from functools import cache
 from inspect import Parameter, Signature
 from typing import Annotated, Any, get_origin
 
+import fastapi.dependencies.models
+import fastapi.dependencies.utils
+import fastapi.routing
 from fastapi import FastAPI
-from fastapi.dependencies.models import Dependant
-from fastapi.dependencies.utils import get_typed_signature
-from fastapi.routing import get_request_handler
 from fastapi.security import APIKeyQuery, SecurityScopes
+from starlette.datastructures import Headers as RequestHeaders
+from starlette.datastructures import MutableHeaders, State
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.websockets import WebSocket
 
 from cachelayer.errors import ConfigError
+from cachelayer.web.adapters.support import find_problem
 from cachelayer.web.fingerprints.configuration import added_attributes
 from cachelayer.web.http.key_rules import KeyRules, Matcher
+from cachelayer.web.http.tracking import HEADERS, Tracker, tracking_attributes
 
 FRAMEWORK_TYPES = (SecurityScopes,)
+ENDPOINT_ATTRIBUTES = "scope", "receive", "send", "_allowed_methods"
+_PLAIN = {"_receive", "_send", "_stream_consumed", "_is_disconnected", "_form"}
+_PLAIN |= {"_wrapped_rcv_disconnected", "_wrapped_rcv_consumed", "_wrapped_rc_stream"}  # A middleware's.
+_DERIVED = {"_url", "_base_url", "_headers", "_query_params", "_cookies", "_state"}
+_NO_STATE: Mapping[str, object] = {}
 _SERIALIZING = ["include", "exclude", "by_alias", "exclude_unset", "exclude_defaults", "exclude_none"]
 _ROUTE_OPTIONS = [
     "status_code",
@@ -28,10 +39,110 @@ _ROUTE_OPTIONS = [
 ]
 
 
+@cache
+def problem() -> str | None:
+    """Why views can't be cached with this FastAPI and Starlette, or None."""
+
+    def view(page: int = 0) -> None: ...
+
+    def route() -> Any:
+        return fastapi.routing.APIRoute("/", view)
+
+    def reads_back(owner: object, name: str) -> bool:
+        vars(owner)[f"_{name}"] = marker = object()
+        return getattr(owner, name) is marker
+
+    def request() -> Request:
+        return Request({"type": "http", "headers": []})
+
+    return find_problem(
+        "fastapi",
+        {
+            "request headers": lambda: reads_back(request(), "headers"),
+            "request cookies": lambda: reads_back(request(), "cookies"),
+            "response headers": lambda: reads_back(Response(), "headers"),
+            "list of headers": lambda: RequestHeaders({"a": "b"})._list == [(b"a", b"b")],
+            "state": lambda: State({"a": 1})._state == {"a": 1},
+            "list of parameters": lambda: _query_names(route().dependant) == {"page"},
+            "signatures": lambda: fastapi.dependencies.utils.get_typed_signature(view),
+            "request handler": lambda: _handler(route(), view),
+        },
+    )
+
+
+def is_in_fastapi_route(scope: Any) -> bool:
+    return "fastapi_inner_astack" in scope
+
+
+def state_of(app: object) -> Mapping[str, object]:
+    return getattr(getattr(app, "state", None), "_state", _NO_STATE)
+
+
+class _Headers(RequestHeaders):
+    def __init__(self, scope: Any, whole: Any, tracker: Tracker) -> None:
+        self._shown, self._whole = RequestHeaders(raw=scope["headers"]), RequestHeaders(raw=list(whole))
+        self._tracker = tracker
+
+    @property
+    def _list(self) -> list[tuple[bytes, bytes]]:  # type: ignore[override]
+        self._tracker.note(HEADERS)
+        names = dict.fromkeys(self._whole)
+        return [(name.encode("latin-1"), v.encode("latin-1")) for name in names for v in self.getlist(name)]
+
+    def getlist(self, key: str) -> list[str]:
+        if key.lower() == "cookie":
+            return self._shown.getlist(key)
+        return self._whole.getlist(key) if self._tracker.ask_for_header(key.lower()) else []
+
+    def __getitem__(self, key: str) -> str:
+        if not (values := self.getlist(key)):
+            raise KeyError(key)
+        return values[0]
+
+    def __contains__(self, key: Any) -> bool:
+        return bool(self.getlist(key))
+
+
+class _InjectedHeaders(MutableHeaders):
+    """A dependency may have set one that the view reads back."""
+
+    tracker: Tracker
+
+    def __getitem__(self, key: str) -> str:
+        self.tracker.note(f"response:{key.lower()}")
+        return super().__getitem__(key)
+
+
+def tracking_request(
+    request: object, scope: Any, headers: Any, cookies: Any, tracker: Tracker
+) -> AbstractContextManager[None]:
+    """Give the request the tracked `scope` and `cookies`, and track reads of its headers and attributes."""
+    shown = {"scope": scope, "_headers": _Headers(scope, headers, tracker), "_cookies": cookies}
+    return tracking_attributes(
+        request, shown, _PLAIN, _DERIVED.__contains__, lambda name: tracker.note(f"request.{name}")
+    )
+
+
+def track_response(response: Response, tracker: Tracker) -> None:
+    response._headers = headers = _InjectedHeaders(raw=response.raw_headers)
+    headers.tracker = tracker
+
+
+def forget_headers(response: Response) -> None:
+    """Make `response.headers` follow a new `raw_headers`."""
+    vars(response).pop("_headers", None)
+
+
+def _typed_signature(function: Callable[..., Any]) -> Signature:
+    """With annotations in strings resolved as FastAPI resolves them."""
+    resolve = getattr(fastapi.dependencies.utils, "get_typed_signature", inspect.signature)
+    return resolve(function)
+
+
 def asking_for(function: Callable[..., Any], wanted: Mapping[str, type]) -> tuple[Signature, list[str]]:
     """Add a parameter for each type, unless it has one: FastAPI fills only one. Return their names too."""
     signature, names = inspect.signature(function), []
-    declared = {name: _class_of(p.annotation) for name, p in get_typed_signature(function).parameters.items()}
+    declared = {name: _class_of(p.annotation) for name, p in _typed_signature(function).parameters.items()}
     if any(issubclass(cls, WebSocket) for cls in declared.values()):
         raise ConfigError(f"{function.__name__} is a WebSocket endpoint, and this decorator is for HTTP")
     parameters = list(signature.parameters.values())
@@ -72,7 +183,7 @@ def app_parts(scope: Any, rules: KeyRules) -> Iterator[object]:
             yield [app.dependency_overrides.get(call, call) for call in _calls(ignored)]
 
 
-def _calls(dependants: Iterable[Dependant]) -> Iterator[Any]:
+def _calls(dependants: Iterable[Any]) -> Iterator[Any]:
     for dependant in dependants:
         yield dependant.call
         yield from _calls(dependant.dependencies)
@@ -87,7 +198,7 @@ def declared_query(scope: Any) -> Matcher | None:
     return route._cachelayer_query  # type: ignore[no-any-return]
 
 
-def _query_names(dependant: Dependant) -> set[str]:
+def _query_names(dependant: Any) -> set[str]:
     names = {name for below in dependant.dependencies for name in _query_names(below)}
     for below in dependant.dependencies:
         if isinstance(below.call, APIKeyQuery):
@@ -128,7 +239,11 @@ async def respond(
     async def awaited(inner: Response) -> Any:
         return passed_on(await view(), inner)
 
-    dependant = Dependant(call=blocking if blocks else awaited, response_param_name="inner", path=route.path)
-    handler = get_request_handler(dependant, **{name: getattr(route, name) for name in _ROUTE_OPTIONS})
-    response = await handler(request)
+    response = await _handler(route, blocking if blocks else awaited)(request)
     return response, response is not results[0]
+
+
+def _handler(route: Any, call: Callable[..., Any]) -> Any:
+    dependant = fastapi.dependencies.models.Dependant(call=call, response_param_name="inner", path=route.path)
+    options = {name: getattr(route, name) for name in _ROUTE_OPTIONS}
+    return fastapi.routing.get_request_handler(dependant, **options)

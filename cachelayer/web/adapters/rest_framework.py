@@ -1,19 +1,23 @@
-"""A request to Django REST framework."""
+"""A request to Django REST framework, with every use of that framework's private API."""
 
 import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
+from django.http import HttpRequest
 from django.utils.functional import cached_property
 from rest_framework.exceptions import APIException
 from rest_framework.renderers import JSONRenderer
+from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from cachelayer.errors import ConfigError
 from cachelayer.web.adapters.django import DjangoAdapter
+from cachelayer.web.adapters.support import find_problem
 from cachelayer.web.fingerprints.objects import fingerprint_of
 from cachelayer.web.http.adapter import ResponseParts
 from cachelayer.web.http.tracking import Tracker, tracking_attributes
@@ -41,7 +45,24 @@ _USUAL |= {"name", "suffix", "description", "_negotiator", "initial"}
 _DEPENDENCIES = {"_user": "request.user", "_auth": "request.auth", "_authenticator": "request.auth"}
 
 
-class _Replay(Response):  # type: ignore[misc]
+@cache
+def problem() -> str | None:
+    """Why views can't be cached with this REST framework, or None."""
+
+    def keeps_the_user() -> bool:
+        request = Request(plain := HttpRequest())
+        request.user, request.auth = "user", "auth"
+        return list(map(vars(request).get, ("_request", "_user", "_auth"))) == [plain, "user", "auth"]
+
+    def renders_again() -> bool:
+        response = _CachedResponse(b"1", 200, None)
+        response._kept_data = b""
+        return response.is_rendered and response.data == 1 and not response.is_rendered
+
+    return find_problem("djangorestframework", {"request": keeps_the_user, "response": renders_again})
+
+
+class _CachedResponse(Response):  # type: ignore[misc]
     """Rendered already, unless code further out takes its `data`, which it may change."""
 
     status_code: int
@@ -94,9 +115,11 @@ class RestAdapter(DjangoAdapter):
     usual_attributes = _USUAL
 
     def __init__(self, request: Any, is_async: bool) -> None:
-        super().__init__(request._request, is_async)
+        plain = getattr(request, "_request", request)
+        super().__init__(plain, is_async)
+        self.unsupported = self.unsupported or problem()
         self.request, self.framework_types, self._own = request, (type(request),), vars(request)
-        self.instance, self.other_requests = request.parser_context["view"], (request._request,)
+        self.instance, self.other_requests = request.parser_context["view"], (plain,)
         media_type = re.sub(r";\s*q=[\d.]*", "", request.accepted_media_type)
         self.base_key = (
             self.base_key,
@@ -146,7 +169,7 @@ class RestAdapter(DjangoAdapter):
 
     def _blank(self, body: bytes, status: int, extras: Any, own: Any) -> Any:
         return (
-            _Replay(body, status, own)
+            _CachedResponse(body, status, own)
             if "_kept_data" in dict(extras)
             else super()._blank(body, status, extras, own)
         )

@@ -26,14 +26,77 @@ _AS_VIEW = "View.as_view.<locals>.view"
 
 
 def cached_view(cache: Cache, ttl: Ttl, **options: Unpack[ViewOptions]) -> ViewDecorator:
-    """Cache the responses of a view, a method or a class, also by `method_decorator`. Put guards above it."""
+    """Cache the responses of a Django view, a method or a class. It works with `method_decorator` too.
+
+    A page is shared only by requests that agree on the URL, the credentials and all else that the view reads.
+    Put this decorator below `@api_view`, and below any decorator that checks access.
+
+    Args:
+        cache: The cache that keeps the pages, or a Django cache whose backend is `DjangoCache`.
+        ttl: How long a page is fresh: seconds, text such as `"10m"`, or a function of the response.
+
+    Keyword Args:
+        query: The query parameters that matter. The view sees no others. By default, all but tracking ones.
+        vary: More for the key, such as `"User-Agent"`, `"cookie:theme"` or `"query:lang"`.
+        ignore: What to leave out of the key, such as `"db"`, `"request.db"`, `"context:timer"` or
+            `"cookie:ab_*"`. The page must not depend on it.
+        public: Leave the user, headers and cookies out of the key, unless the view reads them.
+        max_body: Larger responses aren't stored. The default is `"8MiB"`.
+        tags: Templates such as `"item:{item_id}"`, or a function that returns tags to invalidate by.
+        key: A template or a function that replaces the view's arguments in the key.
+        name: The name that pages are stored under. The default is the view's module and name.
+        version: A number or text. Pages of other versions aren't served.
+        when: A function of the response. The page is stored only if it returns true.
+        copy: Has no effect, since each request gets a response of its own.
+        load_timeout: How long a request waits for another's render before it gets a 503.
+        shards: How many copies of each page the server keeps, to spread a hot page over nodes.
+        refresh_ahead: When a hit starts a refresh, such as `0.8` of the TTL.
+        stale_while_revalidate: How long an expired page is served while it is refreshed.
+        stale_if_error: How long an expired page may be served if the view fails.
+        soft_timeout: How long to wait for the view before serving a stale page or the fallback.
+        fallback: A function that gives the response if the view fails and there is no stale page.
+        catch: The exceptions that count as a failure of the view. A 5xx response counts too.
+        breaker: A `CircuitBreaker` that stops calls to the view while it keeps failing.
+        max_concurrent: The most renders of this view that one process runs at once.
+        max_queued: The most renders that may wait for their turn. More get a 503.
+
+    Returns:
+        A decorator. The view gains `invalidate_all()` and `stats()`.
+
+    Raises:
+        ConfigError: An option is unknown or invalid.
+    """
     return _Decorator(caching(cache, ttl, options))
 
 
 def rate_limit(
     where: Cache | RateLimiter, rules: AnyRules = None, **options: Unpack[LimitOptions]
 ) -> Callable[[F], F]:
-    """Answer 429 beyond a limit, such as "20/s" for each address. It goes above `cached_view`."""
+    """Answer 429 to requests beyond a rate limit. Put it above `cached_view`.
+
+    The functions among the options take `request`, or any of the view's arguments by name.
+
+    Args:
+        where: The cache that keeps the counts, or a `RateLimiter` with rules of its own.
+        rules: A rate such as `"20/s"` or a rule, for each address. Or rules by whom they count: `"ip"`,
+            `"user"`, `"api_key"`, `"route"`, or a name in `keys`.
+
+    Keyword Args:
+        keys: For each rule's name, a function that returns whom the rule counts.
+        cost: What a request costs: a number, or a function that returns one. The default is 1.
+        plan: A function that returns the name of the request's plan, for rules that have plans.
+        trusted_proxies: The addresses or networks whose `X-Forwarded-For` is believed, or `"unix"`.
+        name: Limits with the same name share their quota.
+        dry_run: Allow every request, and only count those that would be refused.
+        on_outage: While the server is away, `"local"` limits in each process, `"open"` allows all requests,
+            and `"closed"` refuses all.
+
+    Returns:
+        A decorator for a view, a method or a class.
+
+    Raises:
+        ConfigError: A rule or an option is invalid.
+    """
     return _Decorator(limiting(where, rules, options))
 
 

@@ -103,3 +103,8 @@ def variable_of(local: object, depth: int = 4) -> Any:
         if is_storage and depth > 1 and (variable := variable_of(part, depth - 1)):
             return variable
     return None
+
+
+def attributes_in(storage: Any) -> dict[str, Any]:
+    """The attributes of a `Local`, from its variable's value. Newer releases of asgiref wrap them."""
+    return storage if isinstance(storage, dict) else storage.data

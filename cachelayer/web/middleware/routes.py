@@ -40,8 +40,8 @@ def _in_django(path: str) -> str:
 
 
 def _in_starlette(routes: Any, path: str) -> str:
-    fastapi = sys.modules.get("fastapi.routing")
-    for route in fastapi.iter_route_contexts(routes) if fastapi else routes:
+    flatten = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
+    for route in flatten(routes):
         if (pattern := getattr(route, "path_regex", None)) and (match := pattern.match(path)):
             inner = getattr(route, "routes", None)  # A mounted app's.
             return str(route.path) + (_in_starlette(inner, "/" + match["path"]) if inner else "")

@@ -70,6 +70,7 @@ class Advice:
         self._splits: Counter[tuple[str, str]] = Counter()
         self._values: dict[str, set[int] | None] = {}
         """The hashes of each name's values so far. None once a value has come twice."""
+        self._is_unsupported = False
         self.has_hit = False
         """A hit means that every value in the key has come twice."""
         self._incomparable: set[str] = set()
@@ -132,6 +133,11 @@ class Advice:
                 "%s isn't cached, since %s can't be compared. %s", self._view, names, advice_for(values)
             )
 
+    def note_unsupported(self, problem: str) -> None:
+        if not self._is_unsupported:
+            self._is_unsupported = True
+            log.warning("%s isn't cached, since %s", self._view, problem)
+
     def note_first(self, reason: str) -> None:
-        if not reason.startswith(_EXPECTED):
+        if not (reason.startswith(_EXPECTED) or self._is_unsupported):
             log.warning("%s gave a response that can't be stored or shared: %s", self._view, reason)

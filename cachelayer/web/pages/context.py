@@ -8,7 +8,7 @@ from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple
 
 from cachelayer.web import harmless
-from cachelayer.web.fingerprints.context_origins import name_of, origin_of
+from cachelayer.web.fingerprints.context_origins import attributes_in, name_of, origin_of
 from cachelayer.web.http.key_rules import KeyRules, matcher
 
 _MOST_KNOWN, _MOST_ITEMS = 1000, 100
@@ -83,11 +83,6 @@ class ContextVariables:
 
     def _is_left_out(self, name: str) -> bool:
         return bool(_is_request_id(name) or self._is_ignored(name))
-
-
-def attributes_in(storage: Any) -> dict[str, Any]:
-    """Of a `Local`. Newer releases of asgiref wrap them."""
-    return storage if isinstance(storage, dict) else storage.data
 
 
 def _is_of_connection_handler(origin: str) -> bool:

@@ -113,6 +113,10 @@ class View:
         adapter.is_public = rules.public
         if adapter.identity is not None:
             roles |= CREDENTIAL
+        if adapter.unsupported:
+            self._advice.note_unsupported(adapter.unsupported)
+            result = await adapter.call(partial(view, *args, **kwargs))
+            return self._bypass(adapter, result, "unsupported-framework", roles)
         if adapter.method not in ("GET", "HEAD") or roles & BODY:
             result = await adapter.call(partial(view, *args, **kwargs))
             is_read = adapter.method in ("GET", "HEAD")
