@@ -25,7 +25,8 @@ class Script:
         A server that doesn't know the script's digest has run nothing, so it is safe to send the text then.
         """
         replies = await send((b"EVALSHA", self.sha), runs)
-        if unknown := [index for index, reply in enumerate(replies) if isinstance(reply, NoScriptError)]:
+        if NoScriptError in map(type, replies):
+            unknown = [index for index, reply in enumerate(replies) if type(reply) is NoScriptError]
             again = await send((b"EVAL", self.text), [runs[index] for index in unknown])
             for index, reply in zip(unknown, again, strict=True):
                 replies[index] = reply

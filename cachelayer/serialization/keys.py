@@ -33,7 +33,8 @@ _TOO_DEEP = "an argument is nested too deeply to be part of a key"
 def digest(frozen: Hashable, size: int = 16) -> bytes:
     """The same hex digits for the same frozen value, in every process."""
     try:
-        if (packed := marshalled(frozen)).find(MARK_BYTES) >= 0:
+        packed = marshalled(frozen)
+        if type(frozen) is tuple and packed.find(MARK_BYTES) >= 0:
             packed = marshalled(spelling(frozen, WHOLE))
     except (ValueError, RecursionError):
         raise UncacheableArgument(_TOO_DEEP) from None

@@ -73,7 +73,7 @@ class InvalidationListener:
         # Unlike an Event, safe to use in a finaliser.
         self._nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._owner = process.Owner()
-        self._feed: Subscription | None = None
+        self._subscription: Subscription | None = None
         self._subscribe_at = self._poll_at = 0.0
         self._heard = self._overdue = 0
         self.ready = Signal()
@@ -87,7 +87,7 @@ class InvalidationListener:
 
     @property
     def hears_messages(self) -> bool:
-        return self.inline or self._feed is not None
+        return self.inline or self._subscription is not None
 
     def start(self) -> bool:
         """Return whether its thread runs."""
@@ -123,8 +123,8 @@ class InvalidationListener:
             return
         self._stopping = True
         self._nudges.put(None)
-        if feed := self._feed:
-            feed.interrupt()
+        if subscription := self._subscription:
+            subscription.interrupt()
 
     def join(self, timeout: float) -> None:
         """It may hang in a name look-up, or wait for what the caller's signal handler has interrupted."""
@@ -195,13 +195,13 @@ class InvalidationListener:
         return missed
 
     def _subscribe(self) -> None:
-        if self._heard < self._overdue:  # A whole beat later, still no message: the feed is frozen.
+        if self._heard < self._overdue:  # A whole beat later, still no message: the subscription is frozen.
             self._unsubscribe()
         self._overdue = 0
-        if self._feed or self._health.down or time.monotonic() < self._subscribe_at:
+        if self._subscription or self._health.down or time.monotonic() < self._subscribe_at:
             return
         try:
-            self._feed = self._backend.subscribe()
+            self._subscription = self._backend.subscribe()
             # No log has what other clients deleted meanwhile.
             if self._backend.context.tracking and self.ready.is_set:
                 self._local.invalidate({EVERYTHING: UNLOGGED})
@@ -214,19 +214,19 @@ class InvalidationListener:
         self._flights.retry(None)
 
     def _unsubscribe(self) -> None:
-        feed, self._feed = self._feed, None
-        if feed:
-            feed.close()
+        subscription, self._subscription = self._subscription, None
+        if subscription:
+            subscription.close()
 
     def _listen(self, until: float) -> None:
         """Apply messages until it is time for a heartbeat, or a message calls for one."""
         while (left := until - time.monotonic()) > 0 and not self._stopping:
-            if self._feed is None:
+            if self._subscription is None:
                 with suppress(queue.Empty):
                     self._nudges.get(timeout=left)
                 continue
             try:
-                message = self._feed.receive(left)
+                message = self._subscription.receive(left)
             except BackendUnavailable:
                 self._unsubscribe()
                 return

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Hashable
 from dataclasses import dataclass
 from typing import Any, cast
 
-from cachelayer.backend import run
+from cachelayer.backend import any_call_name, run
 from cachelayer.core.engine import Engine
 from cachelayer.core.freshness import RefreshableCall
 from cachelayer.core.invalidation import invalidate
@@ -84,8 +84,9 @@ class CachedFunction:
             if is_async(options.fallback) and not self._is_async:
                 raise ConfigError(f"{name} isn't async, so its fallback can't be")
             self._fallback, _ = self._parameters.adapt(options.fallback, "fallback")
-        self._look_up = stacked_look_up(function, keying) if is_stacked(function) else keying.look_up
-        self._has_facet = is_stacked(function) or keying.has_facet
+        self._is_stacked = is_stacked(function)
+        self._look_up = stacked_look_up(function, keying, bool(tags)) if self._is_stacked else keying.look_up
+        self._has_facet = self._is_stacked or keying.has_facet
         # Entries made under other options can't be trusted to mean the same.
         given = key, tags, policy.when
         identity = identify(function, options.name, given, [parameter.name for parameter in keying.keyed])
@@ -103,7 +104,7 @@ class CachedFunction:
     def decorate(self) -> Any:
         miss = self._miss_async if self._is_async else self._miss
         parts = self._engine.local, self._source, miss, self._is_async
-        if is_stacked(self._function):
+        if self._is_stacked:
             wrapper = wrap_stacked(self._function, self._look_up, *parts)
         else:
             wrapper = compile_wrapper(self._keying, *parts)
@@ -208,7 +209,10 @@ class CachedFunction:
     def _call(self, local_key: Any, arguments: Arguments) -> Call:
         key, facet = local_key if self._has_facet else (local_key, None)
         tags = map(tag_name, self._tagger(arguments)) if self._tagger else ()
-        return self._keyspace.call(local_key, key, facet, tags)
+        call = self._keyspace.call(local_key, key, facet, tags)
+        if self._is_stacked and local_key[1][-1] and (any_call := any_call_name(call.key)):
+            call.names += (any_call,)  # Its name may be wrong, so every `invalidate` must reach it.
+        return call
 
     def _loader(self, arguments: Arguments) -> Callable[[], Any]:
         if self._parameters.all_positional:

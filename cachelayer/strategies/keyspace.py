@@ -35,7 +35,8 @@ class Keyspace:
     def call(self, local_key: Hashable, key: Hashable, facet: object, tags: Iterable[bytes]) -> Call:
         """A facet, such as the scope, tells values apart without hiding them from an invalidation."""
         variant = self.variant if facet is None else digest((self.variant, freeze(facet)), 6)
-        named, variant = named_and_variant(key, variant)
-        name = call_name(self.name, named)
+        if type(key) is tuple:  # Nothing else has state.
+            key, variant = named_and_variant(key, variant)
+        name = call_name(self.name, key)
         names = name, EVERYTHING, self.name, *tags
         return self._call_type(name, variant, names, self._shards, self.source, local_key)

@@ -25,7 +25,8 @@ def is_stacked(function: Callable[..., Any]) -> bool:
     return hasattr(function, "__wrapped__")
 
 
-def stacked_look_up(function: Callable[..., Any], keying: Keying) -> LookUp:
+def stacked_look_up(function: Callable[..., Any], keying: Keying, has_tags: bool) -> LookUp:
+    """Its facet ends in the arguments whose meaning is in doubt. As a rule there are none."""
     parameters, bind = keying.parameters, compile_binder(keying)
     name, names = parameters.function_name, set(parameters.names)
     takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters.all)
@@ -39,17 +40,23 @@ def stacked_look_up(function: Callable[..., Any], keying: Keying) -> LookUp:
             own = sorted(item for item in kwargs.items() if item[0] not in names)
             spelling = spelling, freeze_argument(own, f"a keyword of {name}", _CURE)
             kwargs = {keyword: value for keyword, value in kwargs.items() if keyword in names}
+        in_doubt: tuple[Hashable, ...] = ()
         if ignored and (has_rest or (len(args) < len(positional) and positional[len(args)] not in kwargs)):
             # The wrapper has room to insert the ignored argument itself. Then an int or a str in that place
-            # is really the next argument, so it must still tell values apart.
-            spelling = spelling, *(args[i] for i in ignored if i < len(args) and type(args[i]) in (int, str))
+            # may really be the next argument.
+            in_doubt = tuple(args[i] for i in ignored if i < len(args) and type(args[i]) in (int, str))
+            if in_doubt and has_tags:
+                raise UncacheableArgument(
+                    f"{name} was given an ignored {type(in_doubt[0]).__name__} by position, so its tags "
+                    f"could be made from the wrong arguments. {_CURE} Otherwise pass it by keyword."
+                )
         try:
             key, facet, arguments = bind(*args, **kwargs)
         except UncacheableArgument:
             raise
         except TypeError as error:
             raise TypeError(f"{error}. {_CURE}") from None
-        return (key, (facet, spelling)), arguments
+        return (key, (facet, spelling, in_doubt)), arguments
 
     return look_up
 

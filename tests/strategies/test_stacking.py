@@ -7,7 +7,7 @@ import weakref
 import pydantic
 import pytest
 
-from cachelayer import ConfigError
+from cachelayer import ConfigError, UncacheableArgument
 from tests.support.models import Session
 
 
@@ -58,6 +58,18 @@ def test_a_wrapper_that_shifts_the_arguments_gives_each_call_its_own_value(cache
         return number
 
     assert ([row(1), row(2), row(1)], row.stats().loads) == ([1, 2, 1], 2)
+    row.invalidate(number=1)
+    assert (row(1), row.stats().loads) == (1, 3)
+
+
+def test_tags_are_not_made_from_arguments_that_may_be_shifted(cache):
+    @cache.cached(60, ignore=["db"], tags=["row:{number}"])
+    @under(lambda function, args, kwargs: function(Session(), *args))
+    def row(db, number=0):
+        return number
+
+    with pytest.raises(UncacheableArgument, match="above it"):
+        row(1)
 
 
 def test_a_wrapper_that_passes_an_ignored_string_on(cache):
