@@ -136,7 +136,7 @@ class _Decorator:
         return functools.wraps(method)(_wrap(self._by_class[place], method, instance))
 
     def _inside_its_class(self, view: Any) -> Any:
-        """So that its mixins run on every request."""
+        """Cache the handler of an `as_view()` result, so that the class's mixins run on every request."""
         cls = view.view_class
         names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
         cached = decorate(self._spec, _wrap, type(cls)(cls.__name__, (cls,), names))

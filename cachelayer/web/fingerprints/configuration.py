@@ -47,7 +47,7 @@ def read_configuration(name: str, value: object, *left_out: object) -> Configura
 
 
 def added_attributes(app: object, new_app: object) -> list[tuple[str, object]]:
-    """Those that the framework didn't put on the app, such as `app.settings`."""
+    """The attributes that the framework didn't put on the app, such as `app.settings`."""
     return [
         (name, value)
         for name, value in sorted(vars(app).items())
@@ -96,7 +96,7 @@ class _ConfigurationWalk(Walk):
 
 
 def _is_data(cls: Any) -> bool:
-    """Such as a data frame, a URL or a trained model, and unlike a queue, which changes with use."""
+    """Whether it is data, such as a data frame or a URL. A queue isn't, since it changes with use."""
     if hasattr(cls, "__array__") or (cls.__eq__ is not object.__eq__ and cls.__hash__):
         return True
     is_live = hasattr(cls, "close") or issubclass(cls, Mapping | Random | Iterator)
@@ -104,7 +104,7 @@ def _is_data(cls: Any) -> bool:
 
 
 def _settings_of(value: object) -> list[tuple[str, object]]:
-    """The rest of a library's object changes as it is used."""
+    """The public, simple attributes of a library's object. Its other attributes change as it is used."""
     found = getattr(value, "__dict__", {}) if type(value).__dictoffset__ else {}
     followed = _FOLLOWED.get(str(type(value).__module__).partition(".")[0], ())
     return [
@@ -115,7 +115,7 @@ def _settings_of(value: object) -> list[tuple[str, object]]:
 
 
 def _is_recent(value: object) -> bool:
-    """Such as the time at which the process started."""
+    """Whether it is a time in this process's life, such as its start. Those differ between workers."""
     if type(value) is datetime and 2000 < value.year < 3000:
         value = value.timestamp()
     return type(value) is float and _STARTED <= value <= time.time()

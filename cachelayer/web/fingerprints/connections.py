@@ -1,4 +1,4 @@
-"""Connections to databases and services. One may be a tenant's, and nothing in it need show whose."""
+"""Connections to databases and services. A connection may belong to a tenant without showing it."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -33,7 +33,7 @@ def is_connection(cls: type) -> bool:
 
 
 def address_of(connection: Any) -> str | None:
-    """Where it leads, if it says so. It may hold a password."""
+    """The connection's address, if it has one. The address may contain a password."""
     with suppress(Exception):
         if options := getattr(getattr(connection, "connection_pool", connection), "connection_kwargs", None):
             return repr([options.get(name) for name in ("host", "port", "path", "db", "username")])

@@ -17,7 +17,7 @@ _LOCALS = "asgiref.local", "werkzeug.local"
 _MOST_KNOWN, _MOST_SEARCHES_FOR_A_NAME = 1000, 20
 _origins: dict[ContextVar[Any], str] = {}
 _exposed: dict[ContextVar[Any], str] = {}
-"""All that the searches have met."""
+"""The origin of every variable that a search has found so far."""
 _misses: Counter[str] = Counter()
 
 
@@ -41,7 +41,7 @@ def origin_of(variable: ContextVar[Any]) -> str:
 
 
 def name_of(variable: ContextVar[Any]) -> str:
-    """Without the address that Werkzeug puts in it."""
+    """The variable's name, without the address that Werkzeug puts in it."""
     return variable.name.partition("<")[0]
 
 
@@ -71,7 +71,7 @@ def _search(wanted: ContextVar[Any]) -> str | None:
 
 
 def _variables(names: Mapping[str, Any], seen: set[int], looks_inside: bool) -> Iterator[tuple[Any, str]]:
-    """Among a module's globals, and the attributes of its classes and objects."""
+    """The context variables among a module's globals, and among the attributes of those globals."""
     for name, value in names.items():
         cls = type(value)
         if cls is ContextVar:
@@ -86,7 +86,7 @@ def _variables(names: Mapping[str, Any], seen: set[int], looks_inside: bool) -> 
 
 
 def _attributes(value: object) -> Mapping[str, Any]:
-    """Without waking a lazy object."""
+    """An object's attributes, read in a way that doesn't load a lazy object."""
     try:
         owner: Any = type if issubclass(type(value), type) else object
         return dict(owner.__getattribute__(value, "__dict__"))
@@ -95,7 +95,7 @@ def _attributes(value: object) -> Mapping[str, Any]:
 
 
 def variable_of(local: object, depth: int = 4) -> Any:
-    """The context variable behind a `Local`, or None. Where that keeps it differs between releases."""
+    """The context variable behind a `Local`, or None. Each release keeps it in a different place."""
     for part in gc.get_referents(local):
         if type(part) is ContextVar:
             return part

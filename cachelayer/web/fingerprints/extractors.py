@@ -1,4 +1,4 @@
-"""What counts of the objects whose pickled state would say too much, too little or nothing."""
+"""The parts that go into a fingerprint, for the classes whose pickled state won't do."""
 
 import pickle
 import sys

@@ -33,7 +33,7 @@ _CONTAINERS = frozenset({list, tuple, dict})
 _OUTSIDE = -1
 _PICKLING = "__reduce_ex__", "__reduce__", "__getstate__"
 _large_objects = {False: LargeObjects(), True: LargeObjects()}
-"""By `by_own_key`."""
+"""One table for each value of `by_own_key`, since the fingerprints differ."""
 
 
 def fingerprint_of(
@@ -43,7 +43,7 @@ def fingerprint_of(
     by_own_key: bool = False,
     on_row: Callable[[object], None] | None = None,
 ) -> Hashable:
-    """Equal only for objects that are alike, in any process. None if there is no telling.
+    """Equal only for objects that are alike, in any process. None if the value can't be compared.
 
     It may refer to objects that are `tracked`, or that `can_track` accepts, since what is read of those is
     noted. An object's `__cache_key__` stands for it if `by_own_key`, and otherwise only as a last resort.
@@ -148,7 +148,7 @@ class _Walk:
         return fingerprints
 
     def _remember(self, parts: list[_Part], budget: int) -> None:
-        """Only bulk data, or the many like parts of a table. Any other object may be a holder."""
+        """Remember bulk data and the many similar parts of a table. Other objects may change in place."""
         counts = Counter(type(part.value) for part in parts)
         for cost, value, fingerprint in sorted(parts, key=attrgetter("cost"), reverse=True):
             if counts[type(value)] >= _PARTS_OF_A_TABLE or (

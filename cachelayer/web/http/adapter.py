@@ -1,4 +1,4 @@
-"""What the policy needs of a framework: one request, and the way to answer it."""
+"""The contract between our code and a framework: how to read one request, and how to answer it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -67,9 +67,9 @@ class ViewAdapter(RequestAdapter):
     """Why pages can't be cached with this release of the framework."""
     method: str
     base_key: Hashable
-    """The scheme, the path, and whatever else the framework has settled, such as the language."""
+    """The scheme, the path, and whatever else the framework has chosen, such as the language."""
     query: str
-    """As sent, in Latin-1."""
+    """The query string as it was sent, decoded as Latin-1."""
     headers: Iterable[tuple[Any, Any]]
     """ASGI's pairs, or the items of a WSGI environment."""
     path_params: Mapping[str, Any]
@@ -78,34 +78,34 @@ class ViewAdapter(RequestAdapter):
     identity: object = None
     """The user, if one has been resolved."""
     app: Any = None
-    """None where a process has only one."""
+    """The app that serves the request. None in Django, where a process has only one."""
     app_settings: Mapping[str, object] = {}
-    """The app's own, which it may replace while it runs."""
+    """`app.config` or `app.state`, whose values the app may replace while it runs."""
     keyed_context: Collection[str] = ()
     """The modules whose context variables `base_key` accounts for."""
     has_language = False
     """Whether `base_key` has Django's language and time zone."""
     is_public = False
     rules: KeyRules
-    """Set by the view that it has come to."""
+    """Set by the cached view that serves the request."""
     declared_query: Matcher | None = None
     other_requests: tuple[object, ...] = ()
-    """What `request` wraps."""
+    """Other objects for the same request, such as the Django request inside DRF's."""
     session: Any = None
     instance: Any = None
     """The view's object, if it was made for this request."""
     usual_attributes: Collection[str] = ()
-    """Those of such an object that the framework sets."""
+    """The attributes that the framework itself sets on `instance`."""
     lazy: lazy_loads.LazyLoads | None = None
     """None until a fingerprint meets a database row."""
 
     @abstractmethod
     def look_up(self, dependency: str) -> object:
-        """What this request has for a dependency that `tracking` notes. It may block if that `is_slow`."""
+        """This request's value for a dependency, such as "g.user". It may block if `is_slow` says so."""
 
     @abstractmethod
     def tracking(self, tracker: Tracker) -> AbstractContextManager[object]:
-        """Make this a GET for the canonical query, and note what is read of it."""
+        """Show the view a GET with the canonical query, and note what the view reads of the request."""
 
     @abstractmethod
     async def call(self, view: Callable[[], Any]) -> Any:
@@ -120,7 +120,7 @@ class ViewAdapter(RequestAdapter):
 
     @abstractmethod
     def build(self, status: int, headers: Headers, body: bytes, extras: Any, own: Any) -> Any:
-        """Make a response. It inherits the work left to do after `own`, if this request rendered one."""
+        """Make a response. If this request rendered the response `own`, take over its background work."""
 
     @abstractmethod
     def mark(self, result: Any, headers: Headers) -> Any:
@@ -128,7 +128,7 @@ class ViewAdapter(RequestAdapter):
 
     @abstractmethod
     def status_of(self, error: Exception) -> int | None:
-        """For an exception that is the framework's way to answer."""
+        """The status for an exception that is the framework's way to answer. None for other exceptions."""
 
     @abstractmethod
     def app_parts(self) -> Iterable[object]:
@@ -145,7 +145,7 @@ class ViewAdapter(RequestAdapter):
         return False
 
     def is_slow(self, dependency: str) -> bool:
-        """Whether working it out may take a query."""
+        """Whether looking up the dependency may run a database query."""
         return dependency.startswith(lazy_loads.PREFIX)
 
     async def run_query(self, work: Callable[[], Any]) -> Any:
@@ -153,7 +153,7 @@ class ViewAdapter(RequestAdapter):
         return await self.run_blocking(work)
 
     def load_early(self) -> None:
-        """Load what can't be first read under `tracking`."""
+        """Load the session and the like before tracking starts, so that loading them isn't tracked."""
         self.dependency_fingerprint(SESSION)
 
     @property
@@ -176,7 +176,7 @@ class ViewAdapter(RequestAdapter):
         return found
 
     def dependency_fingerprint(self, dependency: str) -> Hashable:
-        """As it was when first asked for, since the view may change it. None if it can't be compared."""
+        """Taken only once, since the view may change the value. None if the value can't be compared."""
         if dependency not in self._fingerprints:
             self._fingerprints[dependency] = self.fingerprint(self.value_of(dependency), source=dependency)
         return self._fingerprints[dependency]
@@ -234,5 +234,5 @@ class ViewAdapter(RequestAdapter):
     async def prepare(self) -> None:
         was_accessed = getattr(self.session, "accessed", True)
         await self.run_blocking(self.load_early)
-        if not was_accessed:  # Or the response would say that it varies by cookie.
+        if not was_accessed:  # Otherwise the response would say that it varies by cookie.
             self.session.accessed = False

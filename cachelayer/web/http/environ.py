@@ -22,7 +22,7 @@ class EnvironAdapter(ViewAdapter):
         return header_in(self.environ, name)
 
     def server(self) -> tuple[str, ...] | None:
-        """Stands in the key for a Host header that is missing."""
+        """The server's name and port, for the key of a request that has no Host header."""
         environ = self.environ
         return (
             None

@@ -52,7 +52,7 @@ _is_for_the_cache = matcher(harmless.CACHE_HEADERS.split())
 
 
 class _Roles(dict[Any, int]):
-    """Remembers the role of each name. Clients choose the names, so it forgets too."""
+    """Remembers the role of each name. Clients choose the names, so its size is bounded."""
 
     def __init__(self, work_out: Callable[[Any], int]) -> None:
         self._work_out = work_out
@@ -81,7 +81,7 @@ class KeyRules:
         self._ignores_header, self.hides_cookie = matcher(ignored["header"]), matcher(ignored["cookie"])
         self.ignores_context = matcher(ignored["context"])
         self.ignores_values = bool(self.ignored or ignored["context"] or has_own_key)
-        """The view gets something that isn't in the key."""
+        """Whether the view gets a value that isn't in the key."""
         if strays := [name for name in self.ignored if "." in name and not name.startswith(HOLDERS)]:
             raise ConfigError(
                 f"ignore can't read {strays[0]!r}: it must start with one of {', '.join(HOLDERS)}"

@@ -38,7 +38,7 @@ class Page(NamedTuple):
     status: int
     headers: tuple[tuple[str, str], ...]
     private_headers: tuple[tuple[str, str], ...]
-    """The same, for a request with credentials."""
+    """The headers for a request with credentials."""
     body: bytes
     extras: tuple[tuple[str, Any], ...]
     created_at: float
@@ -109,7 +109,7 @@ def why_not_kept(parts: ResponseParts, max_body: int, may_go_stale: bool) -> str
 
 
 def kept_headers(parts: ResponseParts, path: str, query: str | None) -> tuple[tuple[str, str], ...]:
-    """The response's own, with a validator and the canonical URL. `query` is None if there is no telling."""
+    """The headers to store, with an ETag and the canonical URL. `query` is None if that URL is unknown."""
     status, body = parts.status, parts.body or b""
     headers = [header for header in parts.headers if not is_for_one_request(header[0])]
     if status == 200 and parts.is_final and not values(headers, "etag"):
@@ -129,7 +129,7 @@ def kept_headers(parts: ResponseParts, path: str, query: str | None) -> tuple[tu
 
 
 def made_private(headers: Headers) -> tuple[tuple[str, str], ...]:
-    """So that no cache further out shares what this one keeps apart."""
+    """Mark the headers private, so that no proxy or CDN shares a personal page."""
     rest = [
         found[0]
         for found in _DIRECTIVE.finditer(",".join(values(headers, "cache-control")))
@@ -167,7 +167,7 @@ def keep_private(own: Any, is_public: bool) -> None:
 
 
 def add_headers(own: Any, added: Headers, is_public: bool = False) -> None:
-    """Give a response's headers those that they lack, and a tighter limit. `PRIVATE` wins over their own."""
+    """Add the headers that a response lacks. `PRIVATE` and a tighter rate limit replace its own."""
     is_tighter = _is_tighter(values(added, _LEFT), own.get(_LEFT))
     for name, value in added:
         if is_tighter if name.lower().startswith(_LIMIT) else name not in own:
@@ -181,7 +181,7 @@ def _is_tighter(new: list[str], old: str | None) -> bool:
 
 
 def with_added(headers: Headers, added: Headers) -> list[tuple[str, str]]:
-    """The same for a list. A cookie is added too, and no cache further out may then keep the response."""
+    """Like `add_headers`, for a list of headers. Adding a cookie makes the response private."""
     if not values(added, _LEFT):
         return [*(made_private(headers) if values(added, "set-cookie") else headers), *added]
     if not _is_tighter(values(added, _LEFT), next(iter(values(headers, _LEFT)), None)):

@@ -20,7 +20,7 @@ _DEPENDENCIES = {"client": ADDRESS, "session": SESSION, "query_string": QUERY}
 
 
 def header_in(headers: Any, name: str) -> str | None:
-    """Its lines, if it was sent more than once."""
+    """A header's value. If it was sent more than once, each value is on a line of its own."""
     wanted = name.encode("latin-1", "replace")
     values = [value for other, value in headers if other == wanted]
     return b"\n".join(values).decode("latin-1") if values else None

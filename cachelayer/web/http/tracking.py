@@ -21,7 +21,7 @@ class Tracker:
         self.rules, self.query, self._on_read = rules, query, on_read
         self.read: set[str] = set()
         self.private_reason: str | None = None
-        """Why the response is this visitor's alone, where the response itself doesn't show it."""
+        """Why the response can't be shared, if the response itself doesn't show the reason."""
 
     def note(self, dependency: str) -> bool:
         if dependency not in self.read and dependency not in self.rules.ignored:
@@ -33,7 +33,7 @@ class Tracker:
         return bool(self.rules.header_roles[native] & KEYED)
 
     def ask_for_header(self, name: str) -> bool:
-        """Whether the view may have it."""
+        """Whether the view may read the header. If it isn't in the key, it becomes a dependency."""
         if self.shows_header(name.encode("latin-1", "replace")):
             return True
         return not self.rules.hides_header(name) and self.note(f"header:{name}")
@@ -49,18 +49,18 @@ class Tracker:
         return (kind or TrackedDict)(whole, shown, ask)
 
     def state(self, whole: dict[str, Any], prefix: str, **shown: object) -> "TrackedDict":
-        """For what middleware has left for the view. To list it is to read all of it."""
+        """Track what middleware has left for the view. Iterating over it counts as reading all of it."""
         return _State(whole, shown, lambda name: name.startswith("__") or self.note(prefix + name))
 
 
 class TrackedDict(dict[Any, Any]):
-    """Stands in for `whole` with a part of it. Another key is let in when it is wanted, if `ask` agrees."""
+    """A dict that shows a part of `whole`. Reading another key adds that key, if `ask` agrees."""
 
     def __init__(self, whole: dict[Any, Any], shown: Mapping[Any, Any], ask: Callable[[Any], bool]) -> None:
         dict.__init__(self, shown)
         self._whole, self._given, self._ask = whole, dict(shown), ask
         self.instead: dict[Any, Any] = {}
-        """Values to let in, in place of the whole's."""
+        """Values to show in place of those in `whole`."""
 
     def _admit(self, key: Any) -> None:
         if key in self._given or dict.__contains__(self, key) or not isinstance(key, str):
@@ -131,7 +131,7 @@ def tracking_attributes(
         is_probe = name.startswith("_") and name not in whole
         return not (is_probe or name in plain or is_derived(name)) and ask(name)
 
-    # `__getattr__` never hears of a name that the class has a default for.
+    # `__getattr__` isn't called for a name that the class has a default for.
     kept = {
         n: v for n, v in whole.items() if n in plain or (n not in shown and hasattr(cls, n) and may_have(n))
     }

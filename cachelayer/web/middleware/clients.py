@@ -44,7 +44,7 @@ class Proxies:
         self._trusts_unix, self._has_warned = _UNIX in names, bool(names)
 
     def client(self, peer: object, forwarded_for: str | None) -> str:
-        """Each proxy appends its own peer, so the list is true from the right up to the first stranger."""
+        """Each proxy appends its own peer, so the list is true from the right up to an untrusted address."""
         known = _parse(peer[:64]) if isinstance(peer, str) else None
         if forwarded_for:
             if (
@@ -67,7 +67,7 @@ class Proxies:
 
 
 def id_of(user: Any) -> object:
-    """Of any framework's user. None if it is anonymous."""
+    """The id of any framework's user. None for an anonymous user."""
     if user is None or isinstance(user, str | int):
         return user
     if not getattr(user, "is_authenticated", True):

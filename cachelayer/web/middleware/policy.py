@@ -27,7 +27,7 @@ class MiddlewarePolicy(ABC):
 
     @abstractmethod
     async def admit(self, runtime: Runtime, adapter: RequestAdapter) -> ResponseParts | list[tuple[str, str]]:
-        """The answer in the app's stead, or else the headers to add to its own."""
+        """Return the refusal, or else the headers to add to the app's response."""
 
     def leave(self) -> None:  # noqa: B027
         """The response to an admitted request has ended."""

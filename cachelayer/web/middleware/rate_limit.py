@@ -40,7 +40,7 @@ class RateLimitPolicy(MiddlewarePolicy):
             )
 
     async def admit(self, runtime: Runtime, adapter: RequestAdapter) -> ResponseParts | list[tuple[str, str]]:
-        """A full process charges nobody, and a client who is delayed or refused takes no place."""
+        """A shed request uses no quota, and a delayed or refused request doesn't count as in flight."""
         result: ResponseParts | list[tuple[str, str]] = []
         if is_open := self._in_flight < self._places:
             if self._limits and self._limiter:

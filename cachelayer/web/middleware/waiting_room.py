@@ -99,7 +99,7 @@ class WaitingRoomPolicy(MiddlewarePolicy):
 
 
 def _has_left_its_cookie_behind(adapter: RequestAdapter) -> bool:
-    """A browser does so for a manifest, for instance. A new cookie would replace the good one."""
+    """A browser sends no cookies for some requests, such as a manifest. A new one would replace its own."""
     if adapter.header("sec-fetch-site") == "cross-site" and adapter.header("origin"):
         return True
     return adapter.header("sec-fetch-dest") not in (None, "document", "empty", "iframe")

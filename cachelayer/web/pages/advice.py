@@ -41,7 +41,7 @@ def advice_for_connections(names: list[str]) -> str:
 
 
 def advice_for(values: Mapping[str, object]) -> str:
-    """For values that can't be compared, by the names that `ignore` takes."""
+    """What to do about values that can't be compared. Each is under the name that `ignore` takes."""
     ignorable = [name for name, value in values.items() if _may_be_ignored(name, value)]
     hints = [advice_for_connections(ignorable)] if ignorable else []
     if others := [repr(name) for name in values if name not in ignorable]:

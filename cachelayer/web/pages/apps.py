@@ -41,12 +41,12 @@ class _App:
 
 
 class _Fixed(NamedTuple):
-    """What counts as it was at the first request."""
+    """The part of an app's key that is read once, at the view's first request."""
 
     digest: bytes
     unknown: list[object]
     snapshots: object
-    """They last while something holds them."""
+    """Kept here because the fingerprint module holds snapshots only weakly."""
 
 
 @dataclass
@@ -110,16 +110,16 @@ class Apps:
             old.values = use.values
             return old
         if not old and (first := known.views.setdefault(self, use)) is not use:
-            return first  # Of first requests that overlap, one decides. Its render may change what is read.
+            return first  # Another request came first, and its render may have changed the app.
         self._keep_apart(use)
         known.views[self] = use
         return use
 
     def _fixed(self, adapter: ViewAdapter) -> _Fixed:
-        """The variant has what the view had captured at decoration. A factory may go on to fill that in."""
+        """Read again what the view has captured, since a factory may fill it in after decoration."""
         walk, own = Walk(), read_configuration(self._name, self._view, adapter.app, adapter.instance)
         app = read_configuration(f"the app of {self._name}", tuple(adapter.app_parts()), adapter.app)
-        captured = Context().run(walk.fingerprint, self._view)  # Where no proxy leads to this request.
+        captured = Context().run(walk.fingerprint, self._view)  # So no proxy leads to this request.
         data = [value for _, snapshot in walk.mutable if _is_a_store(value := snapshot.get())]
         unknown = [*own.unknown, *app.unknown, *(each for each in data if each is not adapter.app)]
         templates = self._templates([adapter.app, *own.engines, *app.engines])

@@ -67,7 +67,7 @@ class Arguments:
         } | kwargs
 
     def key(self, adapter: ViewAdapter, given: Mapping[str, Any]) -> Hashable:
-        """Those from the path too, since middleware may have changed or added some."""
+        """The arguments' part of the key. Path parameters count too, since middleware may change them."""
         if self._config.options.key:
             bound, arguments = self._bind(adapter, given)
             return bound.key(arguments)

@@ -38,8 +38,8 @@ class ContextVariables:
         self._known: dict[ContextVar[Any], _Variable | None] = {}
         """None for those that never count."""
 
-    def current(self, settled: Collection[str]) -> list[ContextValue]:
-        """`settled` are the modules whose variables the framework's adapter has accounted for."""
+    def current(self, keyed: Collection[str]) -> list[ContextValue]:
+        """The values for the key. The variables of the `keyed` modules are in the key already."""
         found: list[ContextValue] = []
         for variable, value in copy_context().items():
             try:
@@ -47,12 +47,12 @@ class ContextVariables:
             except KeyError:
                 if len(self._known) >= _MOST_KNOWN:
                     self._known.clear()
-                known = self._known[variable] = self._classify(variable, value, settled)
+                known = self._known[variable] = self._classify(variable, value, keyed)
             if known:
                 found += self._values(known, value)
         return found
 
-    def _classify(self, variable: ContextVar[Any], value: Any, settled: Collection[str]) -> _Variable | None:
+    def _classify(self, variable: ContextVar[Any], value: Any, keyed: Collection[str]) -> _Variable | None:
         name = name_of(variable)
         if _is_harmless(name) or self._is_left_out(name):
             return None
@@ -62,7 +62,7 @@ class ContextVariables:
             return None
         origin = origin_of(variable)
         module = origin.partition(":")[0]
-        is_harmless = module.partition(".")[0] in _HARMLESS_PACKAGES or module in settled
+        is_harmless = module.partition(".")[0] in _HARMLESS_PACKAGES or module in keyed
         is_harmless = is_harmless or _is_of_connection_handler(origin)
         return None if is_harmless else _Variable(name, origin)
 

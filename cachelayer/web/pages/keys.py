@@ -16,7 +16,7 @@ _first = itemgetter(0)
 
 
 class PageKey(NamedTuple):
-    """It goes into the cache as a plain tuple."""
+    """Names the parts of a page's key. The key itself is a plain tuple, which is quicker to make."""
 
     base_key: Hashable
     query: str
@@ -33,7 +33,7 @@ class PageKeys:
         self._rules, self._arguments, self._apps = config.rules, arguments, apps
         self._context, scopes = ContextVariables(config.rules), config.engine.settings.scope
         self._scopes = {False: frozen_scope(scopes.of_results), True: frozen_scope(scopes.of_values)}
-        """By whether the request's `base_key` has the language already."""
+        """The scope function, by whether the request's `base_key` has the language already."""
 
     async def make(
         self, adapter: ViewAdapter, query: str, headers: Pairs, given: Mapping[str, Any]

@@ -20,7 +20,7 @@ _DEFAULTS = {"query": None, "vary": (), "public": False, "max_body": "8MiB"}
 
 
 class ViewOptions(TypedDict, total=False):
-    """The first five say what makes a page. The rest are those of `Cache.cached`."""
+    """The options of `cached_view`, whose docstring describes each of them."""
 
     query: Iterable[str] | None
     vary: Iterable[str]
@@ -55,7 +55,7 @@ class ViewConfig:
 
 
 def read_config(cache: Cache, ttl: Ttl, given: Mapping[str, Any]) -> ViewConfig:
-    cache = getattr(cache, "cache", cache)  # Django's, if its backend is ours.
+    cache = getattr(cache, "cache", cache)  # A `DjangoCache` has a `Cache` inside.
     if not isinstance(cache, Cache):
         raise ConfigError("give a cachelayer Cache first, as in @cached_view(cache, ttl='10m')")
     reject_unknown(given, ViewOptions.__annotations__, "option")

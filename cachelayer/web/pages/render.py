@@ -1,4 +1,4 @@
-"""One run of a view, as a loader: it gives a page if others may have it, and None if not."""
+"""One run of a view, as a loader. It returns a page if other requests may share it, and otherwise None."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ _DEPENDENCIES = "_cachelayer_dependencies"
 
 
 class ServerError(Exception):
-    """The view answered with a 5xx. That counts as its failing, but the response is its caller's alone."""
+    """The view answered with a 5xx. That counts as a failure, and only its own request gets the response."""
 
 
 class Render:
@@ -31,11 +31,11 @@ class Render:
     ) -> None:
         self._config, self._adapter, self._view, self._query = config, adapter, view, query
         self.incomparable = dict(incomparable)
-        """What the response may depend on, and no key can hold."""
+        """Values that the response may depend on, but that have no fingerprint."""
         self.has_run = self.has_failed = False
         self.response: Any = None
         self.raised: Exception | None = None
-        """In place of a response."""
+        """The exception with which the view answered, such as a 404."""
         self.reason = ""
         """Why there is no page."""
         self.passed_on: list[tuple[str, str]] = []
@@ -48,7 +48,7 @@ class Render:
         adapter, self.has_run, self.has_failed = self._adapter, True, True
         self.response = self.raised = None
         tracker = Tracker(self._config.rules, self._query, self._note_read)
-        with untracked():  # Or every page would depend on the cached session of its first visitor.
+        with untracked():  # Otherwise every page would depend on the cached session of its first visitor.
             await adapter.prepare()
         if adapter.instance is not None:
             for dependency in (SELF, *(f"self.{name}" for name in adapter.own_attributes())):
@@ -58,7 +58,7 @@ class Render:
                 self.response = await adapter.render(self._view)
         except Exception as error:
             if (status := adapter.status_of(error)) is None:
-                # Its waiters get it too, if they would have got the page.
+                # A waiting request shares the error only if it would have shared the page.
                 dependencies = None if tracker.private_reason else await self._dependencies(tracker)
                 vars(error)[_DEPENDENCIES] = None if self.incomparable else dependencies
                 raise
@@ -131,7 +131,7 @@ class Render:
 
 
 async def is_shared(error: Exception, adapter: ViewAdapter) -> bool:
-    """Whether another request's error is this one's too."""
+    """Whether this request would have got the error that another request's render raised."""
     if _DEPENDENCIES not in vars(error):  # The view didn't raise it.
         return not isinstance(error, ServerError)
     dependencies = vars(error)[_DEPENDENCIES]

@@ -87,7 +87,7 @@ class View:
         apps = Apps(view, identity.name, entries, reads_templates=self.engine.settings.version is None)
         self._keys = PageKeys(config, self._arguments, apps)
         self._passes: dict[bytes, float] = {}
-        """The keys that lately gave no page, and for which it is therefore no use to wait."""
+        """Hit-for-pass: these keys recently gave no page, so requests don't wait for each other's render."""
 
     def extras(self, is_async: bool) -> dict[str, Callable[..., Any]]:
         engine = self.engine
@@ -159,7 +159,7 @@ class View:
     async def _obtain(
         self, runtime: Runtime, adapter: ViewAdapter, key: Hashable, given: Mapping[str, Any], render: Render
     ) -> Page | None:
-        """Return None if this request has rendered a response that is its alone."""
+        """Return None if this request has rendered a response that no other request may share."""
         call = self._keyspace.call(key, key, None, self._arguments.tags(adapter, given))
         name = call.key
         page, now = None, self.engine.clock()
