@@ -4,7 +4,7 @@ import os
 
 from cachelayer import Cache
 from cachelayer.traffic import WaitingRoom
-from cachelayer.web import gates
+from cachelayer.web.middleware import waiting_room
 from cachelayer.web.wsgi import WaitingRoomMiddleware
 from tests.web import django_project
 from tests.web.sites import FRAMEWORKS
@@ -28,5 +28,5 @@ def sale():
     site = FRAMEWORKS["flask"]()
     site.add("page", lambda seen: "Welcome", lambda view: view)
     room = WaitingRoom(Cache(), "sale", capacity=1)
-    gates._LONGEST_POLL = 1
+    waiting_room._LONGEST_POLL = 1
     return WaitingRoomMiddleware(site.app, room, secret="a secret for the tests")
