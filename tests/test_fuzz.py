@@ -1,5 +1,6 @@
 """Whatever our decoders are given, only a miss or our own error comes out, and soon."""
 
+import gc
 import struct
 import time
 import tracemalloc
@@ -41,10 +42,14 @@ often = settings(max_examples=300)
 
 @contextmanager
 def only(*errors):
-    began = time.process_time()
-    with suppress(*errors):
-        yield
-    assert time.process_time() - began < 1
+    gc.disable()  # A full collection of the test run's heap can take that long by itself.
+    began = time.thread_time()
+    try:
+        with suppress(*errors):
+            yield
+    finally:
+        gc.enable()
+    assert time.thread_time() - began < 1
 
 
 @st.composite

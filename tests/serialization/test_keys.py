@@ -104,9 +104,9 @@ def test_every_kind_of_parameter(cache):
         echo(1)
 
 
-def test_a_sentinel_default(numbered):
-    unset = object()
-    function = numbered(lambda a=unset: None)
+def test_a_sentinel_default(open_cache, url):
+    unset, numbers = object(), count()
+    function = open_cache(url).cached(60)(lambda a=unset: next(numbers))
     assert [function(), function(unset), function(None), function(("default",))] == [0, 0, 1, 2]
     function.invalidate()
     assert function() == 3
