@@ -23,6 +23,8 @@ plugins:
           paths: [.]
           options:
             docstring_style: google
+            docstring_options:
+              warn_missing_types: false  # The types of `**options` are in a TypedDict. mypy checks all the others.
             docstring_section_style: list
             filters: ["!^_", "!Adapter$"]
             inherited_members: true
