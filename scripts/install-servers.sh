@@ -6,7 +6,7 @@ PATH=$PATH:/usr/sbin
 has() { command -v "$1" >/dev/null 2>&1; }
 missing=
 has redis-server || missing="redis-server"
-for program in memcached nginx chromium; do
+for program in memcached nginx chromium curl; do
     has $program || missing="$missing $program"
 done
 has etcd || missing="$missing etcd-server"
