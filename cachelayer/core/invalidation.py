@@ -53,8 +53,11 @@ async def invalidate_now(
     shared, done, failure = engine.shared, 0, None
     engine.reporter.note_invalidation(names)
     shared.listener.start()  # Only its heartbeats notice a change of primary.
+    session = (
+        shared.forced_session(runtime, replays=True) if wait else shared.session(runtime, warms_up=False)
+    )
     try:
-        async with shared.forced_session(runtime, replays=True) if wait else shared.session(runtime) as store:
+        async with session as store:
             while batch := names[done : done + BATCH]:
                 try:
                     position = await store.invalidate(batch, wait and done + BATCH >= len(names))

@@ -133,7 +133,7 @@ async def _lead(
             except Unreadable:
                 pass
         flow = _miss(engine, runtime, flight, call, policy, loader, is_reachable)
-        if policy.borrows:
+        if policy.borrows:  # The loader may use its caller's database session, so it ends with the caller.
             return await flow
         is_detached = True  # It goes on for the others if this caller is cancelled.
         return await runtime.detach(flow, partial(engine.flights.end, flight))
@@ -171,16 +171,14 @@ async def _miss(
 ) -> Outcome:
     """Steps 3 to 6 for one key."""
     shared, permit = engine.shared, engine.permit(runtime, policy, (flight,))
-    claim = Claim(flight, call, shared.leases.new_owner())
+    claim, is_unlimited = Claim(flight, call, shared.leases.new_owner()), not (permit or policy.breaker)
     try:
-        while not claim.outcome:
+        while not claim.outcome:  # Again after a wait for a permit, which gives the lease back.
             if is_reachable:
                 await _claim_or_wait(engine, runtime, claim, policy, permit)
             if not claim.outcome:
                 call.source.missed_last = True
-                if not (permit or policy.breaker) or await pass_limits(
-                    engine, runtime, [claim], policy, permit
-                ):
+                if is_unlimited or await pass_limits(engine, runtime, [claim], policy, permit):
                     await load(engine, runtime, [claim], policy, loader, permit)
     except Overloaded as refusal:
         if not policy.waits:
@@ -234,11 +232,12 @@ async def claim_all(
             answers = await store.claim_many(slots, shared.leases.first_term(timeout), timeout, wants_value)
     except BackendUnavailable:
         return
+    ticket, mark, _ = before
     look_again: list[Claim] = []
     take_anyway: list[Claim] = []
     for claim, answer in zip(claims, answers, strict=True):
         if isinstance(answer, Granted):
-            claim.lease, (claim.flight.claimed, claim.mark, _) = answer, before
+            claim.lease, claim.flight.claimed, claim.mark = answer, ticket, mark
             if claim.call.is_refreshable and not wants_value:
                 look_again.append(claim)  # Another process may have ended its refresh just before.
         elif isinstance(answer, Busy):
@@ -249,19 +248,26 @@ async def claim_all(
             except Unreadable as why:
                 if claim.lease:
                     continue
-                if isinstance(why, OtherRelease) and claim.call is claim.flight.slot:
+                has_moved = claim.call is not claim.flight.slot
+                if isinstance(why, OtherRelease) and not has_moved:
                     claim.call = beside(claim.call, why)
                     look_again.append(claim)
                 else:
                     take_anyway.append(claim)
             else:
                 await _release(engine, runtime, [claim])
-        else:
-            shared.health.failed(answer)
+    _note_refusals(engine, answers)
     if look_again:
         await claim_all(engine, runtime, look_again, timeout)
     if take_anyway:
         await claim_all(engine, runtime, take_anyway, timeout, wants_value=False)
+
+
+def _note_refusals(engine: Engine, answers: Sequence[object]) -> None:
+    """A node that is out of reach refuses many keys at once. That is one failure."""
+    for answer in answers:
+        if isinstance(answer, Refused):
+            return engine.shared.health.failed(answer)
 
 
 async def _release(engine: Engine, runtime: Runtime, claims: Sequence[Claim]) -> None:
@@ -308,10 +314,11 @@ async def load(
     is_batch: bool = False,
 ) -> None:
     """Run the loader once, and give each claim its outcome."""
-    local, (ticket, mark, _) = engine.local, checkpoint(engine)
-    this = Load(claims[0].call.source, local, None, set(), current_load(), [c.flight for c in claims], permit)
+    local, ticket, mark = engine.local, next_ticket(), engine.local.mark
+    flights = [claim.flight for claim in claims]
+    this = Load(claims[0].call.source, local, parent=current_load(), flights=flights, permit=permit)
     for claim in claims:
-        flight = claim.flight
+        flight = claim.flight  # Without a lease, its position is 0: before every invalidation.
         flight.retry, flight.since, flight.deadline = None, 0, time.monotonic() + policy.load_timeout
         if claim.lease:
             flight.since = this.since = claim.lease.since
@@ -356,9 +363,9 @@ async def _fill(
         for claim, _ in loaded:
             shared.leases.abandon(claim.owner, claim.call)
         return loaded
+    _note_refusals(engine, positions)
     for (claim, outcome), write, position in zip(loaded, writes, positions, strict=True):
         if isinstance(position, Refused):
-            shared.health.failed(position)
             shared.leases.abandon(claim.owner, claim.call)
             unjudged.append((claim, outcome))
         elif position is not None:  # None means that an invalidation came first.
@@ -371,6 +378,7 @@ async def _send(
     engine: Engine, store: Store, loaded: list[tuple[Claim, Outcome]], writes: list[Write], this: Load
 ) -> Sequence[int | Refused | None]:
     if (error := loaded[0][1].error) and not isinstance(error, UncacheableValue):
+        # The loader has failed, so there are only leases to end.
         await store.renew([(claim.call, claim.owner, 0) for claim, _ in loaded])
         return [0] * len(loaded)
     fills = []

@@ -36,7 +36,7 @@ async def load_apart(
 ) -> tuple[Outcome, int | None, int]:
     """Load within the limits, but in no flight. Return the position and the mark from before, too."""
     local, permit = engine.local, engine.permit(runtime, policy, ())
-    this = Load(call.source, local, None, set(), current_load(), (), permit, refreshes=to_store)
+    this = Load(call.source, local, parent=current_load(), permit=permit, refreshes=to_store)
     try:
         if permit and not permit.ask():
             await permit.wait(runtime, policy.load_timeout)

@@ -28,12 +28,13 @@ class Load:
     source: object
     tier: object
     """The local tier of the cache that is loading."""
-    since: int | None
+    since: int | None = None
     """The log's position before the loader began. None if the server couldn't be asked."""
-    inherited: set[bytes]
-    parent: "Load | None"
-    flights: Collection[Joinable]
-    permit: Releasable | None
+    inherited: set[bytes] = field(default_factory=set)
+    """The names of the entries that it has used, and the tags that it has added."""
+    parent: "Load | None" = None
+    flights: Collection[Joinable] = ()
+    permit: Releasable | None = None
     """Its permit from the bulkhead, if a limit applies."""
     used_unverified: bool = False
     """It used a value that the server never checked."""
@@ -101,7 +102,7 @@ def untracked() -> Iterator[None]:
     if outer is None:
         yield
         return
-    running.add(part := Load(outer.source, outer.tier, None, set(), outer, (), None))
+    running.add(part := Load(outer.source, outer.tier, parent=outer))
     token = current.set(part)
     try:
         yield

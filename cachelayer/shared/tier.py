@@ -51,17 +51,17 @@ class SharedTier:
         self._open(_make_backend(settings, clock))
         _tiers.add(self)
 
-    def session(self, runtime: Runtime, replays: bool = True) -> "Session":
+    def session(self, runtime: Runtime, replays: bool = True, warms_up: bool = True) -> "Session":
         """Raises `BackendUnavailable` at once during an outage, whose end only the listener notices.
 
         Undelivered invalidations are replayed first. Only what they can't concern, such as a counter or a
-        rate limit, may do without.
+        rate limit, may do without. Only what leaves no local copy, such as an invalidation, needn't warm up.
         """
-        return Session(self, runtime, False, replays)
+        return Session(self, runtime, False, replays, warms_up)
 
     def forced_session(self, runtime: Runtime, replays: bool = False) -> "Session":
         """Tries the server even during an outage."""
-        return Session(self, runtime, True, replays)
+        return Session(self, runtime, True, replays, False)
 
     def ask(self, operation: Callable[[Store], Coroutine[Any, Any, T]]) -> T:
         """One blocking operation in a forced session, for operators' tools and for checks at start-up."""
@@ -162,26 +162,28 @@ class SharedTier:
 class Session:
     """Before its block it warms up and replays. After it, it counts a failure towards an outage."""
 
-    __slots__ = ("_is_forced", "_replays", "_runtime", "_tier")
+    __slots__ = ("_is_forced", "_replays", "_runtime", "_tier", "_warms_up")
 
-    def __init__(self, tier: SharedTier, runtime: Runtime, is_forced: bool, replays: bool) -> None:
-        self._tier, self._runtime, self._is_forced, self._replays = tier, runtime, is_forced, replays
+    def __init__(
+        self, tier: SharedTier, runtime: Runtime, is_forced: bool, replays: bool, warms_up: bool
+    ) -> None:
+        self._tier, self._runtime = tier, runtime
+        self._is_forced, self._replays, self._warms_up = is_forced, replays, warms_up
 
     async def __aenter__(self) -> Store:
         tier = self._tier
         health, store = tier.health, tier._stores[self._runtime]
-        if not self._is_forced:
-            if not tier.listener.ready.is_set:
+        try:
+            if self._warms_up and not tier.listener.ready.is_set:
                 await tier.warm_up(self._runtime)
-            if health.down:
+            if health.down and not self._is_forced:
                 health.check_up()
-        if self._replays and health.undelivered:
-            try:
+            if self._replays and health.undelivered:
                 await (
                     health.replay(store) if self._is_forced else health.replay_pending(self._runtime, store)
                 )
-            except BackendUnavailable as error:
-                await self.__aexit__(None, error, None)
+        except BackendUnavailable as error:
+            await self.__aexit__(None, error, None)
         return store
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:

@@ -349,3 +349,12 @@ def test_a_deferred_block_waits_for_what_it_set(open_cache, nodes):
         with cache.deferred(wait=True):
             cache.set("key", version, 60)
         assert other.get("key") == version
+
+
+def test_a_dead_node_is_one_failure_for_each_step_of_a_batch(open_cache, four):
+    cache = open_cache(url(four[:2]))
+    rows = cache.cached_batch(60)(lambda ids: dict.fromkeys(ids, 1))
+    rows([0])
+    four[1].kill()
+    assert rows(KEYS) == dict.fromkeys(KEYS, 1)
+    assert 1 <= cache.stats().errors <= 3

@@ -292,3 +292,11 @@ async def test_loads_cancelled_during_an_outage_leave_nothing_behind(open_cache)
         task.cancel()
     await asyncio.wait(tasks)
     assert (cache.stats().loads, cache._engine.shared.leases._held) == (50, {})
+
+
+def test_a_first_invalidation_does_not_wait_for_the_listener(connect, proxy):
+    subscribing = proxy.hold(b"SUBSCRIBE")
+    cache = connect(proxy.url)
+    assert cache.invalidate_tags("tag")
+    assert not cache._engine.shared.listener.ready.is_set
+    subscribing.release()

@@ -20,7 +20,7 @@ _SPLITS_BEFORE_A_WARNING = 2
 _EXPECTED = ("status-", "no-store", "private", "no-cache", "when", "method", "body", "not-comparable")
 _VALUES_OF_AN_ID = 100
 """How many values in a row must differ before they are taken for a request's id, and not for tenants."""
-_NEEDED = "That is right if pages depend on it"
+_NEEDED = "That is right if pages depend on it. If not, see Troubleshooting in the manual"
 _IGNORE = "It never repeats. Only if it identifies nobody and no page depends on it, add ignore=[{!r}]"
 _PERSONAL = "That keeps personal pages apart"
 _PUBLIC = f"{_PERSONAL}. Only if the page is the same for everyone, say public=True"
