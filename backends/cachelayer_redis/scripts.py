@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 from redis.exceptions import NoScriptError
 
 R = TypeVar("R")
+Send = Callable[[tuple[bytes, bytes], Sequence[R]], Awaitable[list[Any]]]
+"""Gets the first two words of the command and some of the runs, and returns a reply for each."""
 
 
 class Script:
@@ -15,18 +17,16 @@ class Script:
         paths = [*(f"shared/{part}" for part in ("prelude",) * has_prelude + shared), name]
         self.text = b"\n".join((files("cachelayer_redis") / f"lua/{path}.lua").read_bytes() for path in paths)
         self.sha = sha1(self.text, usedforsecurity=False).hexdigest().encode()
+        self.by_digest = b"EVALSHA", self.sha
 
-    async def run(
-        self, send: Callable[[tuple[bytes, bytes], Sequence[R]], Awaitable[list[Any]]], runs: Sequence[R]
-    ) -> list[Any]:
-        """Run the script once for each of `runs`, and return the replies, with error replies among them.
+    async def run(self, send: Send[R], runs: Sequence[R]) -> list[Any]:
+        """Run the script once for each of `runs`, and return the replies, with error replies among them."""
+        replies = await send(self.by_digest, runs)
+        return await self.resend(send, runs, replies) if NoScriptError in map(type, replies) else replies
 
-        `send` gets the first two words of the command and some of the runs, and returns a reply for each.
-        A server that doesn't know the script's digest has run nothing, so it is safe to send the text then.
-        """
-        replies = await send((b"EVALSHA", self.sha), runs)
-        if NoScriptError in map(type, replies):
-            unknown = [index for index, reply in enumerate(replies) if type(reply) is NoScriptError]
+    async def resend(self, send: Send[R], runs: Sequence[R], replies: list[Any]) -> list[Any]:
+        """A server that doesn't know the script's digest has run nothing, so it is safe to send the text."""
+        if unknown := [index for index, reply in enumerate(replies) if type(reply) is NoScriptError]:
             again = await send((b"EVAL", self.text), [runs[index] for index in unknown])
             for index, reply in zip(unknown, again, strict=True):
                 replies[index] = reply

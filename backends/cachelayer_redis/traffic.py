@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Awaitable, Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from cachelayer.backend.traffic import (
@@ -40,16 +40,18 @@ def _packed(quota: Quota) -> bytes:
     return struct.pack("<4d", quota.algorithm, quota.count, quota.period, quota.capacity)
 
 
+def _send(execute: Execute, verb: Command, runs: Sequence[Command]) -> Awaitable[list[Any]]:
+    return execute(pack_command(verb + runs[0]), 1)
+
+
 class _RedisTraffic(Limits, Rooms, Locks):
     def __init__(self, route: Route, channel: bytes, raise_errors: Callable[[list[Any]], None]) -> None:
         self._route, self._channel, self._raise_errors = route, channel, raise_errors
 
     async def _run(self, execute: Execute, script: Script, *arguments: object) -> Any:
-        def send(verb: Command, _: object) -> Awaitable[list[Any]]:
-            return execute(pack_command(verb + arguments), 1)
-
-        (reply,) = await script.run(send, [arguments])
+        (reply,) = replies = await execute(pack_command(script.by_digest + arguments), 1)
         if isinstance(reply, Exception):
+            (reply,) = await script.resend(partial(_send, execute), [arguments], replies)
             self._raise_errors([reply])
         return reply
 

@@ -1,13 +1,16 @@
 """The invalidations that this process has applied lately, in their order."""
 
+import struct
 from array import array
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from cachelayer.backend import reaches
 
 RECENT = 2048
 """So many names are always remembered."""
 MAX_NAMES = 1_000_000
+_FEW_NAMES = 32
+_HASH = struct.Struct("q")
 
 
 class History:
@@ -34,10 +37,20 @@ class History:
         """
         if not 0 <= (start := mark - self._first) <= len(self._hashes):
             return True
-        wanted, hashes = {hash(name): name for name in names}, self._hashes[start:]
-        if wanted.keys().isdisjoint(hashes):
-            return False
-        return any(
-            each in wanted and not (reaches(position, at) or reaches(own.get(wanted[each], position), at))
-            for each, at in zip(hashes, self._positions[start:], strict=True)
-        )
+        for index, name in self._occurrences(names, start):
+            at = self._positions[index]
+            if not (reaches(position, at) or reaches(own.get(name, position), at)):
+                return True
+        return False
+
+    def _occurrences(self, names: Collection[bytes], start: int) -> Iterator[tuple[int, bytes]]:
+        hashes = self._hashes[start:]
+        if len(names) > _FEW_NAMES:
+            wanted = {hash(name): name for name in names}
+            yield from ((index, wanted[each]) for index, each in enumerate(hashes, start) if each in wanted)
+            return
+        packed = hashes.tobytes()  # Searching bytes is many times quicker than comparing numbers.
+        for name in names:
+            pattern, offset = _HASH.pack(hash(name)), -1
+            while (offset := packed.find(pattern, offset + 1)) >= 0:
+                yield start + offset // _HASH.size, name

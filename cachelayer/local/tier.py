@@ -152,16 +152,20 @@ class LocalTier:
                 entry.until = 0
 
     def _invalidate(self, invalidated: Mapping[bytes, int]) -> bool:
+        any_calls: dict[bytes, int] = {}
         for name, at in invalidated.items():
             self._invalidate_name(name, at)
-            if any_call := any_call_name(name):
-                self._invalidate_name(any_call, at)
+            if (any_call := any_call_name(name)) and at > any_calls.get(any_call, -1):
+                any_calls[any_call] = at
+        for name, at in any_calls.items():
+            self._invalidate_name(name, at)
         return True
 
     def _invalidate_name(self, name: bytes, position: int) -> None:
-        for entry in self._covered_by(name):
-            if not reaches(entry.position, position):
-                self._remove(entry)
+        if name in self._by_name or name == EVERYTHING:
+            for entry in self._covered_by(name):
+                if not reaches(entry.position, position):
+                    self._remove(entry)
         # Only now, or a load could take the new mark and still build on an old entry.
         self._history.add(name, position)
         self.mark += 1

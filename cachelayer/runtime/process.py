@@ -51,13 +51,16 @@ _this_thread = threading.local()
 
 def check() -> None:
     """Restart everything that is registered, if need be. Otherwise this costs one `getpid`."""
-    if not _life.is_current():
+    life = _life  # The usual case is spelled out, since every operation comes this way.
+    if life.pid != os.getpid() or life.get_ident is not threading.get_ident or life.is_uwsgi_master:
         _restart()
 
 
 def _restart() -> None:
     global _life
     life = _life
+    if life.is_current():
+        return
     if life.pid == os.getpid() and thread_predates_patch():
         return
     while not life.is_current():  # No lock can be trusted yet, so threads agree on a successor this way.

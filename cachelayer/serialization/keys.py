@@ -21,6 +21,7 @@ __all__ = [
     "UNKEYABLE",
     "declared",
     "digest",
+    "digest_and_variant",
     "freeze",
     "freeze_argument",
     "freezers",
@@ -54,6 +55,17 @@ def named_and_variant(frozen: Hashable, variant: bytes) -> tuple[Hashable, bytes
     """State tells values apart without hiding them from an invalidation."""
     named = declared(frozen)
     return named, variant if named is frozen else digest((variant, frozen), 6)
+
+
+def digest_and_variant(frozen: Hashable, variant: bytes) -> tuple[bytes, bytes]:
+    """`named_and_variant`, with the digest of the first. A key without state is packed only once."""
+    try:
+        if (packed := marshalled(frozen)).find(MARK_BYTES) < 0:
+            return blake2b(packed, digest_size=16).hexdigest().encode(), variant
+    except ValueError:
+        raise UncacheableArgument(_TOO_DEEP) from None
+    named, variant = named_and_variant(frozen, variant)
+    return digest(named), variant
 
 
 def freeze_argument(value: object, label: str, cure: str, cure_inside: str | None = None) -> Hashable:

@@ -44,8 +44,8 @@ def journal_name(name: str) -> bytes:
     return _name(b"j", name)
 
 
-def call_name(function: bytes, frozen_arguments: Hashable) -> bytes:
-    return b"c%b:%b" % (function[1:], digest(frozen_arguments))
+def call_name(function: bytes, digest_of_arguments: bytes) -> bytes:
+    return b"c%b:%b" % (function[1:], digest_of_arguments)
 
 
 def check_tags(tags: Iterable[str]) -> list[str]:

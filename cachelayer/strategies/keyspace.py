@@ -7,7 +7,7 @@ from cachelayer.core.engine import Engine
 from cachelayer.core.freshness import RefreshableCall
 from cachelayer.core.policy import Policy
 from cachelayer.local.entries import Call, Source
-from cachelayer.serialization.keys import declared, digest, freeze, named_and_variant
+from cachelayer.serialization.keys import declared, digest, digest_and_variant, freeze
 from cachelayer.serialization.names import call_name, function_name
 
 
@@ -30,13 +30,12 @@ class Keyspace:
         self.source, self.first_identity = engine.register(source, self.variant, identity)
 
     def name_of(self, key: Hashable) -> bytes:
-        return call_name(self.name, declared(key))
+        return call_name(self.name, digest(declared(key)))
 
     def call(self, local_key: Hashable, key: Hashable, facet: object, tags: Iterable[bytes]) -> Call:
         """A facet, such as the scope, tells values apart without hiding them from an invalidation."""
         variant = self.variant if facet is None else digest((self.variant, freeze(facet)), 6)
-        if type(key) is tuple:  # Nothing else has state.
-            key, variant = named_and_variant(key, variant)
-        name = call_name(self.name, key)
+        arguments, variant = digest_and_variant(key, variant)
+        name = call_name(self.name, arguments)
         names = name, EVERYTHING, self.name, *tags
         return self._call_type(name, variant, names, self._shards, self.source, local_key)

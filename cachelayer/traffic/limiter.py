@@ -149,9 +149,9 @@ class RateLimiter:
             UncacheableArgument: A subject has another type.
         """
         names, checks = self._checks(subjects, cost, plan)
-        runtime = self._engine.blocking
         if self._state.refused and (decision := self._still_refused(names, checks, cost)) is not None:
-            return decision
+            return decision  # It holds in a forked child too.
+        runtime = self._engine.blocking
         if type(limits := self._engine.shared.traffic(runtime).limits) is LocalLimits and checks:
             decision = self._decision(names, checks, limits.decide(checks, cost))
             if not (decision.delay and wait):

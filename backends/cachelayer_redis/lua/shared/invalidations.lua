@@ -1,12 +1,14 @@
 -- Logs and publishes names whose tokens are gone.
 local function announce(names, channel, confirm)
   local position = digits(latest_position() + 1)
+  local previous
   for _, name in ipairs(words(names)) do
     call('ZADD', log, position, name)
     -- A call, "c...:<digest>", takes the name for any call along, and a plain key that for any key.
     local kind = string.sub(name, 1, 1)
     local any_call = kind == 'c' and 'a' .. string.sub(name, 2, -34) or kind == 'k' and 'ak'
-    if any_call then
+    if any_call and any_call ~= previous then
+      previous = any_call
       call('DEL', prefix .. 't:' .. any_call)
       call('ZADD', log, position, any_call)
     end
