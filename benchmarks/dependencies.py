@@ -27,7 +27,7 @@ def seconds_for_a_hit(cache):
 
 
 def main(server):
-    heading("An entry built on", "Miss and fill, ms", "Redis hit, µs", "Local hit, µs")
+    heading("Keys that an entry read", "Miss and fill, ms", "Redis hit, µs", "Local hit, µs")
     for count in (1, 100, 10_000):
         namespace = uuid4().hex
         with (
@@ -40,7 +40,7 @@ def main(server):
             miss = time.perf_counter() - began
             assert shared.get("total") == count
             shared_hit, local_hit = seconds_for_a_hit(shared), seconds_for_a_hit(cache)
-        row(f"{count:,} keys", f"{1e3 * miss:,.1f}", f"{1e6 * shared_hit:,.0f}", f"{1e6 * local_hit:.1f}")
+        row(f"{count:,}", f"{1e3 * miss:,.1f}", f"{1e6 * shared_hit:,.0f}", f"{1e6 * local_hit:.1f}")
     heading("The release of", "Seconds")
     seconds = min(float(subprocess.check_output([sys.executable, "-c", FINGERPRINT])) for _ in range(3))
     row("Django's own package, as if it were the app", f"{seconds:.2f}")

@@ -90,7 +90,7 @@ def room_level(cache, room):
 
 
 def main(server):
-    heading("Rate limits")
+    heading("Rate limits and locks")
     with Cache(server.url, namespace=uuid4().hex) as cache, Cache("memory://") as memory:
         for kind in ALGORITHMS:
             against_the_faster("One rule on Redis", cache, server.url, kind, 1.5)
