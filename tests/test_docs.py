@@ -31,7 +31,7 @@ def test_examples_run(page, server, tmp_path):
     examples = "\n".join(blocks(page, "python"))
     program.write_text(examples.replace("127.0.0.1:6379", f"127.0.0.1:{server.port}"))
     environment = {**os.environ, "CACHELAYER_URL": server.url}
-    command = [sys.executable, program]
+    command = [sys.executable, "-W", "ignore:This process", program]  # Newer Pythons warn of the fork.
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (0, "")
 
