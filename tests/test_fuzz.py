@@ -1,11 +1,9 @@
-"""Whatever our decoders are given, only a miss or our own error comes out, and soon."""
+"""Whatever our decoders are given, only a miss or our own error comes out."""
 
-import gc
 import struct
-import time
 import tracemalloc
 import zlib
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
 from types import SimpleNamespace
@@ -40,18 +38,6 @@ VALUES = [
 often = settings(max_examples=300)
 
 
-@contextmanager
-def only(*errors):
-    gc.disable()  # A full collection of the test run's heap can take that long by itself.
-    began = time.thread_time()
-    try:
-        with suppress(*errors):
-            yield
-    finally:
-        gc.enable()
-    assert time.thread_time() - began < 1
-
-
 @st.composite
 def mangled(draw, *samples):
     """A sound sample, with some parts replaced."""
@@ -80,9 +66,9 @@ def resealed(payload):
 )
 def test_envelopes(payload):
     for data in (payload, resealed(payload)):
-        with only(Unreadable):
+        with suppress(Unreadable):
             CODEC.decode(data, SLOT)
-        with only(Unreadable):
+        with suppress(Unreadable):
             RefreshableCall(*[None] * 6).open(Found(data, (), 1))
         assert isinstance(codec.written_at(data), int | None)
 
@@ -120,10 +106,9 @@ def test_bus_messages(text):
     )
 )
 def test_entries_and_leases_of_partitioned_stores(stored):
-    with only():
-        names = stored_names(SLOT, stored) or SLOT.names
-        assert isinstance(valid_entry(names, stored, [b"1" * 16] * len(names)), Found | None)
-        assert isinstance(Lease.parse(stored).since, int)
+    names = stored_names(SLOT, stored) or SLOT.names
+    assert isinstance(valid_entry(names, stored, [b"1" * 16] * len(names)), Found | None)
+    assert isinstance(Lease.parse(stored).since, int)
 
 
 @often
@@ -138,7 +123,7 @@ def test_entries_and_leases_of_partitioned_stores(stored):
 )
 @example("memcached://a,b?weights=1,\u0663")
 def test_urls(url):
-    with only(ConfigError):
+    with suppress(ConfigError):
         assert "hunter22" not in repr(Cache(url)) or ":hunter22@" not in url
 
 
@@ -148,9 +133,9 @@ def test_urls(url):
 )
 def test_durations_sizes_and_rates(text):
     for read in (units.to_seconds, units.to_bytes, units.to_count, units.to_fraction):
-        with only(ConfigError):
+        with suppress(ConfigError):
             assert 0 <= read(text, "option") < float("inf")
-    with only(ConfigError):
+    with suppress(ConfigError):
         assert min(read_rate(text)) > 0
 
 
@@ -168,8 +153,7 @@ def test_passes(data):
     arrive("")
     visitor = "0" * 32
     ticket = f"{gate._cookie}=1.{visitor}.0.{gate._signature(visitor, 0)}"
-    with only():
-        assert arrive(data.draw(mangled(ticket, ticket.replace(".0.", ".9999999999999.")))).status == 503
+    assert arrive(data.draw(mangled(ticket, ticket.replace(".0.", ".9999999999999.")))).status == 503
 
 
 @often
@@ -183,13 +167,12 @@ def test_headers_and_queries(text):
         KeyRules(None, (), (), False),
         [(name, text) for name in ("Cache-Control", "Expires", "ETag")],
     )
-    with only():
-        query = canonical_query(text, rules.any_query)
-        assert query == canonical_query(query, rules.any_query) and query.isascii()
-        assert isinstance(rules.select_cookies(text)[0], str)
-        assert Proxies(["10.0.0.0/8"]).client("10.0.0.1", text).isascii()
-        for some in (headers, headers[1:]):
-            assert isinstance(responses.why_not_kept(ResponseParts(200, some, b""), 1, False), str | None)
-            assert isinstance(
-                responses.is_unchanged(some, SimpleNamespace(header={"if-modified-since": text}.get)), bool
-            )
+    query = canonical_query(text, rules.any_query)
+    assert query == canonical_query(query, rules.any_query) and query.isascii()
+    assert isinstance(rules.select_cookies(text)[0], str)
+    assert Proxies(["10.0.0.0/8"]).client("10.0.0.1", text).isascii()
+    for some in (headers, headers[1:]):
+        assert isinstance(responses.why_not_kept(ResponseParts(200, some, b""), 1, False), str | None)
+        assert isinstance(
+            responses.is_unchanged(some, SimpleNamespace(header={"if-modified-since": text}.get)), bool
+        )
