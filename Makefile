@@ -4,7 +4,7 @@ VENV ?= .venv
 WORKERS ?= 6
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs bench chaos soak servers
+.PHONY: demo test lint docs bench chaos soak apps servers
 
 demo: $(VENV)/base.installed
 	@$(BIN)/cachelayer demo $(if $(URL),--url '$(URL)')
@@ -30,6 +30,11 @@ chaos: servers $(VENV)/test.installed
 
 soak: servers $(VENV)/test.installed
 	$(BIN)/python -W error -m tests.soak
+
+# Wagtail and Oscar limit the versions of Django and others, so they get their own environment.
+apps: servers
+	@$(MAKE) --no-print-directory VENV=$(VENV)-apps $(VENV)-apps/apps.installed
+	$(VENV)-apps/bin/pytest -q tests/apps
 
 servers:
 	@PYTHON='$(PYTHON)' sh scripts/install-servers.sh

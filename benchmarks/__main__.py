@@ -13,6 +13,7 @@ PARTS = [
     "stampede",
     "strategies",
     "dependencies",
+    "database",
     "views",
     "operating",
     "traffic",
