@@ -43,6 +43,7 @@ nav:
   - Tasks:
       - caching.md
       - views.md
+      - fragments.md
       - django.md
       - invalidation.md
       - troubleshooting.md

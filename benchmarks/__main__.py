@@ -15,6 +15,7 @@ PARTS = [
     "dependencies",
     "database",
     "views",
+    "fragments",
     "operating",
     "traffic",
     "wide",

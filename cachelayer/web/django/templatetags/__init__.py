@@ -1,0 +1,1 @@
+"""The tag libraries that Django finds once the app is installed."""

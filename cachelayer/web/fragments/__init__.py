@@ -1,0 +1,1 @@
+"""What the template tags of Django and Jinja share."""
