@@ -123,6 +123,7 @@ class FragmentExtension(Extension):
         vary = [str(each) or None if issubclass(type(each), Undefined) else each for each in vary]
         blocks = context.blocks.items() if uses_blocks else ()
         state = (
+            "request" in context,  # Without one, the block's reads of it can't be seen.
             bool(context.eval_ctx.autoescape),
             tuple([(block, *map(digest_of_code, functions)) for block, functions in blocks]),
             digest_of_code(outer_caller) if isinstance(outer_caller, Macro) else None,

@@ -11,7 +11,7 @@ from uuid import uuid4
 
 import flask
 import flask_login
-import jinja2
+import jinja2.sandbox
 import pytest
 from django.contrib import messages
 from django.core.cache import caches
@@ -460,6 +460,23 @@ def test_a_block_that_reads_nothing_of_the_visitor_is_shared(templates):
     )
     seen = [render(visit(user), names="x", word="!") for user in (ANN(), BOB())]
     assert seen == ["ann xxplain!1", "bob xxplain!1"]
+
+
+def test_a_render_without_a_request_is_not_served_to_visitors(templates):
+    render = templates.add('[[60 "menu"]]{% if request %}{{ request.path }}{% endif %}[[]]')
+    assert [render(), render(visit(path="/a"))] == ["", "/a"]
+
+
+def test_a_sandboxed_and_strict_environment(cache):
+    environment = jinja2.sandbox.SandboxedEnvironment(undefined=jinja2.StrictUndefined)
+    cache_fragments(environment, cache)
+    template = environment.from_string(
+        '{% for x in "ab" %}{% cached 60, "row", x, v %}'
+        "{{ loop.index }}{{ x }}{{ n }}{% endcached %}{% endfor %}"
+    )
+    assert template.render(n=Counter(), v=1) == template.render(v=1) == "1a12b2"
+    with pytest.raises(jinja2.UndefinedError):
+        template.render()
 
 
 def test_a_user_in_a_copy_of_djangos_context(django_templates):

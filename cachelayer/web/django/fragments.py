@@ -102,6 +102,7 @@ class CachedNode(Node):
             _name_of(template.engine),
             _digest_of(template.source) if is_unnamed else None,
             overrides,
+            hasattr(context, "request"),  # Without one, the block's reads of it can't be seen.
             context.autoescape,
             context.use_l10n,
             context.use_tz,

@@ -16,7 +16,7 @@ HOLDERS = frozenset({"request.resolver_match", "request.state"})
 """Their attributes count one by one."""
 URL_METHODS = {
     **{name: name for name in ("get_host", "get_port", "is_secure", "build_absolute_uri")},
-    **{name: name for name in ("get_full_path", "get_full_path_info")},
+    **{name: name for name in ("get_full_path", "get_full_path_info", "_get_raw_host")},
     "url_for": "base_url",
 }
 """They read the headers, but show only the URL. Each has the attribute that stands for what it shows."""
