@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -13,9 +14,11 @@ import flask
 import flask_login
 import jinja2.sandbox
 import pytest
+import sqlalchemy
 from django.contrib import messages
 from django.core.cache import caches
 from django.core.cache.utils import make_template_fragment_key
+from django.db.models import F
 from django.http import HttpResponse, QueryDict
 from django.template import Library, TemplateSyntaxError, engines
 from django.test import Client, RequestFactory, override_settings
@@ -25,8 +28,11 @@ from django.utils.functional import SimpleLazyObject
 from django.utils.safestring import mark_safe
 from fastapi import FastAPI, Request
 from fastapi.templating import Jinja2Templates
+from sqlalchemy import orm
 
 from cachelayer import ConfigError, UncacheableArgument
+from cachelayer.db import django as django_db
+from cachelayer.db import sqlalchemy as sqlalchemy_db
 from cachelayer.web import django as for_django
 from cachelayer.web import fastapi as for_fastapi
 from cachelayer.web import flask as for_flask
@@ -674,6 +680,61 @@ def test_only_the_values_that_the_block_uses_are_inputs(templates, monkeypatch):
     render = templates.add('{{ c }}[[60 "menu" v]]{{ a }}{{ a }}{% include "part" %}[[]]')
     render(a="A", b="B", c="C", v="V")
     assert sorted(noted) == ["A", "B", "V"]
+
+
+@pytest.mark.parametrize("kind", ["django", "jinja"])
+@pytest.mark.parametrize("given", ["late", "evaluated", "row", "vary", "included"])
+def test_a_fragment_follows_djangos_rows(templates, cleanup, given):
+    groups = models().Group.objects
+    cleanup.callback(groups.all().delete)
+    cleanup.callback(django_db.track(templates.cache).close)
+    pk, loop = groups.create(name="old").pk, "{% for each in rows %}{{ each.name }}{% endfor %}"
+    templates.add(loop, "part")
+    body = {"row": "{{ row.name }}", "vary": "{{ name }}", "included": '{% include "part" %}'}.get(
+        given, loop
+    )
+    render = templates.add(f'[[60 "menu" key]]{body}{{{{ n }}}}[[]]')
+
+    def page():
+        rows, row = groups.all(), groups.get(pk=pk)
+        if given != "late":
+            len(rows)
+        key = row if given == "vary" else None
+        return render(rows=rows, row=row, name=row.name, key=key, unused=models().Permission.objects.first())
+
+    assert page() == page() == "old1"
+    models().Permission.objects.update(name=F("name"))
+    assert page() == "old1"
+    groups.filter(pk=pk).update(name="new")
+    assert page() == page() == "new2"
+
+
+@pytest.mark.parametrize("read", ["row.name", "query()"])
+def test_a_fragment_follows_sqlalchemys_rows(cache, environment, cleanup, tmp_path, read):
+    class Base(orm.DeclarativeBase):
+        pass
+
+    class Link(Base):
+        __tablename__ = "links"
+        id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
+        name: orm.Mapped[str]
+
+    cleanup.callback((engine := sqlalchemy.create_engine(f"sqlite:///{tmp_path}/db")).dispose)
+    Base.metadata.create_all(engine)
+    cleanup.callback(sqlalchemy_db.track(cache, engine).close)
+    template = environment.from_string(
+        f'{{% cached 60, "menu" %}}{{{{ {read} }}}}{{{{ n }}}}{{% endcached %}}'
+    )
+
+    def page():
+        with orm.Session(engine) as session:
+            query = partial(session.scalar, sqlalchemy.select(Link.name))
+            return template.render(row=session.get(Link, 1), query=query)
+
+    for name, expected in ("old", "old1"), ("new", "new2"):
+        with orm.Session(engine) as session, session.begin():
+            session.merge(Link(id=1, name=name))
+        assert page() == page() == expected
 
 
 # Django's own tag
