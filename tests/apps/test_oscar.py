@@ -112,6 +112,14 @@ def test_shoppers_see_only_their_own_baskets(site, book):
     assert [basket_total(shopper.cached(ABOUT)) for shopper in shoppers.values()] == list(shoppers)
 
 
+def test_only_triggers_keep_the_other_baskets(site, book):
+    shopper = site.visitor()
+    buy(shopper, book)
+    shopper.cached(ABOUT)
+    buy(site.visitor(), book)
+    assert is_hit(shopper.get(ABOUT)) == site.has_triggers
+
+
 def test_a_new_price_shows_in_a_basket(site, manager, book):
     shopper = site.visitor()
     buy(shopper, book, 2)

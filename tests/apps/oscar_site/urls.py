@@ -1,4 +1,4 @@
-"""Oscar's own views under `cached_view`, and two views that are built on cached functions."""
+"""Two pages in Oscar's own templates, and two JSON views of its models."""
 
 from django.apps import apps
 from django.contrib.flatpages.views import flatpage
@@ -12,7 +12,6 @@ from cachelayer.web.django import cached_view
 Product = get_model("catalogue", "Product")
 Selector = get_class("partner.strategy", "Selector")
 ProductDetailView = get_class("catalogue.views", "ProductDetailView")
-CatalogueView = get_class("catalogue.views", "CatalogueView")
 
 cache = django_cache.cache
 
@@ -43,7 +42,6 @@ urlpatterns = [
     path("api/products/<int:pk>/", card),
     path("api/basket/", basket),
     path("pages<path:url>", cached_view(cache, "1h")(flatpage)),
-    path("catalogue/", cached_view(cache, "1h")(CatalogueView.as_view())),
     re_path(
         r"^catalogue/(?P<product_slug>[\w-]*)_(?P<pk>\d+)/$",
         cached_view(cache, "1h")(ProductDetailView.as_view()),
