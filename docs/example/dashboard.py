@@ -7,14 +7,14 @@ Set DASHBOARD_ADMIN_TOKEN for the admin page at /cache.
 
 import os
 import random
-import sqlite3
 import tempfile
-from contextlib import closing, suppress
 
 from flask import Flask, abort, redirect, render_template, request, url_for
+from sqlalchemy import create_engine, text
 
-from cachelayer import BackendUnavailable, Cache
+from cachelayer import Cache
 from cachelayer.admin.flask import admin_blueprint
+from cachelayer.db.sqlalchemy import track
 from cachelayer.web import robots_txt
 from cachelayer.web.flask import cached_view
 
@@ -24,41 +24,47 @@ YEARS = range(2015, 2025)
 PAGE_SIZE = 25
 
 app = Flask(__name__)
+engine = create_engine(f"sqlite:///{DATABASE}", connect_args={"timeout": 30})
 cache = Cache(namespace="dashboard")
+tracker = track(cache, engine)  # Whatever is cached now follows the rows that it read.
 if token := os.environ.get("DASHBOARD_ADMIN_TOKEN"):
     app.register_blueprint(admin_blueprint(cache, token=token), url_prefix="/cache")
 
 
-def query(sql, *parameters):
-    with closing(sqlite3.connect(DATABASE)) as db, db:
-        return db.execute(sql, parameters).fetchall()
+def query(sql, **parameters):
+    with engine.connect() as db:
+        return db.execute(text(sql), parameters).all()
 
 
-@cache.cached(ttl="1h", tags=["agency:{agency_id}"])
+@cache.cached(ttl="1h")
 def agency_name(agency_id: int) -> str | None:
-    rows = query("SELECT name FROM agency WHERE id = ?", agency_id)
+    rows = query("SELECT name FROM agency WHERE id = :id", id=agency_id)
     return rows[0][0] if rows else None
 
 
 @app.get("/")
 @cached_view(cache, ttl="10m", query=[])
 def home():
-    # The page takes on the tag of each name that it asks for.
+    # The page follows the payments, and also the row behind each name that it asks for.
     totals = query("SELECT agency_id, sum(amount) FROM payment GROUP BY agency_id")
     return render_template("home.html", agencies=[(id_, agency_name(id_), total) for id_, total in totals])
 
 
 @app.get("/agency/<int(max=9999):agency_id>")
-@cached_view(cache, ttl="10m", tags=["agency:{agency_id}"], query=["tab", "year", "page"], max_concurrent=4)
+@cached_view(cache, ttl="10m", query=["tab", "year", "page"], max_concurrent=4)
 def agency(agency_id):
     tab, year = request.args.get("tab", TABS[0]), request.args.get("year", type=int)
     page, name = request.args.get("page", 1, type=int), agency_name(agency_id)
     if name is None or tab not in TABS or not 1 <= page <= 1000 or year not in (None, *YEARS):
         abort(404)
     rows = query(
-        f"SELECT {tab}, count(*), sum(amount) FROM payment WHERE agency_id = ? AND year = coalesce(?, year)"
-        " GROUP BY 1 ORDER BY 3 DESC LIMIT ? OFFSET ?",
-        *(agency_id, year, PAGE_SIZE + 1, (page - 1) * PAGE_SIZE),
+        f"SELECT {tab}, count(*), sum(amount) FROM payment"
+        " WHERE agency_id = :id AND year = coalesce(:year, year)"
+        " GROUP BY 1 ORDER BY 3 DESC LIMIT :limit OFFSET :offset",
+        id=agency_id,
+        year=year,
+        limit=PAGE_SIZE + 1,
+        offset=(page - 1) * PAGE_SIZE,
     )
     shown = {"name": name, "rows": rows[:PAGE_SIZE], "has_more": len(rows) > PAGE_SIZE}
     return render_template("agency.html", **shown, tab=tab, year=year, page=page, tabs=TABS, years=YEARS)
@@ -69,9 +75,9 @@ def edit(agency_id):
     """A real site would ask for a login and a CSRF token here."""
     if request.method != "POST":
         return render_template("edit.html", name=agency_name(agency_id) or abort(404))
-    query("UPDATE agency SET name = ? WHERE id = ?", request.form["name"], agency_id)
-    with suppress(BackendUnavailable):  # It is delivered when the server is back.
-        cache.invalidate_tags(f"agency:{agency_id}", wait=True)
+    with engine.begin() as db:
+        rename = text("UPDATE agency SET name = :name WHERE id = :id")
+        db.execute(rename, {"name": request.form["name"], "id": agency_id})
     return redirect(url_for("agency", agency_id=agency_id), 303)
 
 
@@ -82,13 +88,16 @@ def robots():
 
 def invent_data():
     chance = random.Random(0)
-    with closing(sqlite3.connect(DATABASE, timeout=30)) as db, db:
-        db.execute("BEGIN IMMEDIATE")  # Workers start together.
-        if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
-            db.execute("CREATE TABLE agency (id INTEGER PRIMARY KEY, name)")
-            db.execute("CREATE TABLE payment (agency_id, vendor, category, year, amount)")
-            db.executemany("INSERT INTO agency VALUES (?, ?)", [(n, f"Agency {n}") for n in range(1, 21)])
-            db.executemany(
+    with engine.begin() as db:
+        execute = db.exec_driver_sql
+        execute("BEGIN IMMEDIATE")  # Workers start together.
+        if not execute("SELECT 1 FROM sqlite_master WHERE name = 'agency'").first():
+            execute("CREATE TABLE agency (id INTEGER PRIMARY KEY, name)")
+            execute(
+                "CREATE TABLE payment (agency_id INTEGER REFERENCES agency, vendor, category, year, amount)"
+            )
+            execute("INSERT INTO agency VALUES (?, ?)", [(n, f"Agency {n}") for n in range(1, 21)])
+            execute(
                 "INSERT INTO payment VALUES (?, 'Vendor ' || ?, 'Category ' || ?, ?, ?)",
                 [
                     (n % 20 + 1, chance.randrange(400), chance.randrange(30), chance.choice(YEARS), n % 9973)
@@ -98,3 +107,5 @@ def invent_data():
 
 
 invent_data()
+tracker.install_triggers()  # An edit now spares the other agencies' pages, and an import in plain SQL shows.
+engine.dispose()  # Forked workers must not share this process's connections.

@@ -1,10 +1,7 @@
 import json
-import os
-import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -134,21 +131,19 @@ def test_the_page_alone_listens_on_loopback_and_serves_metrics(shared_redis, ope
     assert process.returncode == 0
 
 
-def test_an_operator_invalidates_a_tag_by_keyboard_in_chromium(dashboard, chromium, server):
+def test_an_operator_invalidates_by_keyboard_in_chromium(dashboard, chromium, server):
     def text(id_):
         return chromium.find_element("id", id_).text
 
-    def pages():
+    def renders():
         with ThreadPoolExecutor(8) as pool:
-            return list(pool.map(lambda n: fetch(dashboard, "/agency/3").text, range(60)))
+            pages = pool.map(lambda n: fetch(dashboard, "/agency/3"), range(60))
+            return sum(page.headers["cache-status"] == "cachelayer; fwd=miss" for page in pages)
 
     def state():
         return json.loads(fetch(dashboard, "/cache/api/state", BEARER).text)
 
-    eventually(lambda: pages() and sum(each["local_hits"] > 0 for each in state()["processes"]) == 2)
-    with closing(sqlite3.connect(os.environ["DASHBOARD_DATABASE"])) as db, db:
-        db.execute("UPDATE agency SET name = 'Harbour' WHERE id = 3")
-    assert not any("Harbour" in page for page in pages())
+    eventually(lambda: not renders() and sum(each["local_hits"] > 0 for each in state()["processes"]) == 2)
 
     chromium.get(f"{dashboard.url}/cache")
     eventually(lambda: "Enter the token" in text("health"))
@@ -157,12 +152,14 @@ def test_an_operator_invalidates_a_tag_by_keyboard_in_chromium(dashboard, chromi
     chromium.find_element("id", "token").clear()
     chromium.find_element("id", "token").send_keys(TOKEN, Keys.ENTER)
     eventually(lambda: "dashboard.agency" in text("functions"))
-    for tag in ("agency:3", HTML):
+    confirmed = f"{len(state()['processes'])} processes confirmed."  # The master counts if it used the cache.
+    by_tag, by_function = Keys.HOME, Keys.END
+    for kind, name, expected_renders in [(by_tag, HTML, 0), (by_function, "dashboard.agency", 1)]:
         chromium.find_element("id", "name").clear()
-        chromium.find_element("id", "kind").send_keys(Keys.TAB, tag, Keys.ENTER)
-        eventually(lambda tag=tag: text("result") == f"Invalidated {tag}; 2 processes confirmed.")
-        eventually(lambda tag=tag: tag in text("invalidations"))
-    assert all("Harbour" in page for page in pages())
+        chromium.find_element("id", "kind").send_keys(kind, Keys.TAB, name, Keys.ENTER)
+        eventually(lambda name=name: text("result") == f"Invalidated {name}; {confirmed}")
+        eventually(lambda name=name: name in text("invalidations"))
+        assert renders() == expected_renders
     assert (chromium.title, chromium.find_elements("css selector", "img, b")) == ("cachelayer", [])
 
     chromium.execute_cdp_cmd(

@@ -1,13 +1,17 @@
 """Under real gunicorn and uvicorn with two workers, and through real nginx."""
 
 import html
+import os
 import random
 import re
+import sqlite3
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
+from cachelayer_conformance.races import eventually
 from tests.support.web_servers import fetch, gunicorn, nginx, open_in_chromium, uvicorn
 from tests.web.test_privacy import IDENTITIES
 
@@ -49,12 +53,15 @@ def test_a_hundred_users_of_each_kind_get_no_wrong_page(framework, shared_redis,
             assert {page.headers["cache-status"] == "cachelayer; hit" for page in pages} == {is_hit}
 
 
-def test_a_crawl_renders_each_page_once_and_an_edit_shows_at_once(dashboard, server):
+def test_a_crawl_renders_each_page_once_and_an_edit_drops_only_its_own_pages(dashboard, server):
     def variant(number):
         parts = ["tab=category", f"utm_source=s{number}", f"sessionid={number}", "year=2020"]
         random.Random(number).shuffle(parts)
         headers = {"User-Agent": f"bot {number}", "X-Forwarded-For": f"10.0.{number // 256}.{number % 256}"}
         return fetch(dashboard, f"/agency/{number % 20 + 1}?{'&'.join(parts)}", headers)
+
+    def edited(number):
+        return variant(20 * number) if number % 2 else fetch(dashboard, "/")
 
     pages = concurrently(variant, range(200))
     keys = server.client.dbsize()
@@ -67,9 +74,17 @@ def test_a_crawl_renders_each_page_once_and_an_edit_shows_at_once(dashboard, ser
 
     for name in ("Harbour", "Roads"):
         assert fetch(dashboard, "/agency/1/edit", FORM, body=f"name={name}").status == 303
-        pages = concurrently(lambda n: variant(20 * n) if n % 2 else fetch(dashboard, "/"), range(40))
-        assert all(name in page.text for page in pages)
+        # The other worker may serve its local copy until the invalidation reaches it.
+        eventually(lambda name=name: all(name in page.text for page in concurrently(edited, range(40))))
+    assert {variant(number).headers["cache-status"] for number in range(1, 20)} == {"cachelayer; hit"}
     assert "Disallow: /*?" in fetch(dashboard, "/robots.txt").text
+
+
+def test_the_example_shows_an_import_in_plain_sql(dashboard):
+    eventually(lambda: fetch(dashboard, "/agency/3").headers["cache-status"] == "cachelayer; hit")
+    with closing(sqlite3.connect(os.environ["DASHBOARD_DATABASE"])) as db, db:
+        db.execute("INSERT INTO payment VALUES (3, 'Cranes Ltd', 'Cranes', 2020, 1000000000)")
+    eventually(lambda: "Cranes Ltd" in fetch(dashboard, "/agency/3").text)
 
 
 def test_the_examples_links_lead_to_pages(dashboard):
