@@ -12,6 +12,7 @@ done
 has etcd || missing="$missing etcd-server"
 has chromedriver || missing="$missing chromium-driver"
 has initdb || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || missing="$missing postgresql"
+has mariadbd || missing="$missing mariadb-server"
 has cc || missing="$missing gcc libc6-dev"
 headers=$("${PYTHON:-python3}" -c 'import sysconfig; print(sysconfig.get_path("include"))')
 [ -f "$headers/Python.h" ] || missing="$missing python3-dev"
@@ -25,7 +26,7 @@ if has apt-get; then
     $sudo apt-get update -qq
     $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing
 elif has dnf; then
-    $sudo dnf install -y $(echo $elsewhere | sed 's/postgresql/&-server/; s/libc6-dev/glibc-devel/; s/python3-dev/&el/')
+    $sudo dnf install -y $(echo $elsewhere | sed 's/postgresql/&-server/; s/mariadb/&-server/; s/libc6-dev/glibc-devel/; s/python3-dev/&el/')
 elif has apk; then
     $sudo apk add $(echo $elsewhere | sed 's/libc6-dev/musl-dev linux-headers/')
 elif has brew; then

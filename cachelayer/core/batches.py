@@ -11,12 +11,13 @@ from typing import Any
 
 from cachelayer.core.engine import Engine
 from cachelayer.core.loader import load_alone
-from cachelayer.core.outcomes import accept_hit, checkpoint, deliver, own_copy
+from cachelayer.core.outcomes import accept_hit, checkpoint, deliver, own_copy, visible
 from cachelayer.core.policy import Policy
 from cachelayer.core.read_through import Claim, claim_all, load, look_up, obtain, pass_limits
 from cachelayer.core.singleflight import Flight, Outcome, next_ticket
 from cachelayer.errors import BackendUnavailable
 from cachelayer.local.entries import Call, Source
+from cachelayer.runtime import transactions
 from cachelayer.runtime.load_context import current_load
 from cachelayer.runtime.runtimes import Runtime
 from cachelayer.serialization.codec import Unreadable
@@ -32,6 +33,8 @@ class Batch:
         self._arrived = next_ticket()
         self._values: dict[Hashable, Any] = {}
         self._asked: set[Hashable] = set()
+        self._hidden: list[Call] = []
+        """The cache's values for these lack the changes of the caller's transaction."""
 
     async def read(self, calls: list[Call]) -> dict[Hashable, Any]:
         """Return each call's value, by its local key."""
@@ -47,9 +50,8 @@ class Batch:
             elif calls:
                 # Waiting for one is waiting for most: they tend to be in one other batch.
                 first = calls[0]
-                self._take(
-                    first, await obtain(engine, runtime, first, self._policy, partial(self._load_one, first))
-                )
+                loader = partial(self._load_one, first)
+                self._take(first, await obtain(engine, runtime, first, self._policy, loader), is_own=True)
             for call, flight in others:
                 if (
                     call.local_key not in self._values
@@ -58,20 +60,25 @@ class Batch:
                 ):
                     call.source.coalesced += 1
                     self._take(call, own_copy(engine, call, flight.outcome))
+        if self._hidden:
+            await self._load_alone(self._hidden)
         return self._values
 
     def _missing(self, calls: list[Call]) -> list[Call]:
         return [call for call in calls if call.local_key not in self._values]
 
-    def _take(self, call: Call, outcome: Outcome) -> None:
-        if outcome.failed_with <= self._asked:  # Or the error may be about an id that this batch lacks.
+    def _take(self, call: Call, outcome: Outcome, is_own: bool = False) -> None:
+        if transactions.watched and not (is_own or visible(self._engine, outcome)):
+            self._hidden.append(call)
+            self._values[call.local_key] = None
+        elif outcome.failed_with <= self._asked:  # Or the error may be about an id that this batch lacks.
             self._values[call.local_key] = deliver(self._runtime, outcome)
 
     async def _load_alone(self, calls: list[Call]) -> None:
         """For a function that calls itself: the batch that it would wait for may be waiting for it."""
         values = (await load_alone(self._runtime, calls[0], partial(self._loader, calls))).value
         for call, value in zip(calls, values, strict=True):
-            self._take(call, Outcome(value, call.names, 0))
+            self._take(call, Outcome(value, call.names, 0), is_own=True)
 
     def _load_one(self, call: Call) -> Any:
         async def awaited() -> Any:
@@ -128,7 +135,7 @@ class Batch:
             self._engine.flights.end(claim.flight, claim.outcome)
         for claim in claims:  # Only now, as an error is raised here.
             if claim.outcome:
-                self._take(claim.call, claim.outcome)
+                self._take(claim.call, claim.outcome, is_own=claim.flight.since is not None)
 
 
 async def look_up_many(engine: Engine, runtime: Runtime, calls: list[Call]) -> list[Outcome | None]:
@@ -148,7 +155,7 @@ async def look_up_many(engine: Engine, runtime: Runtime, calls: list[Call]) -> l
                 outcomes.append(accept_hit(engine, call, found, before) if found else None)
             except Unreadable:
                 outcomes.append(await look_up(engine, runtime, call))
-    return outcomes
+    return [visible(engine, outcome) for outcome in outcomes] if transactions.watched else outcomes
 
 
 def _is_inside_a_load_of(source: Source) -> bool:

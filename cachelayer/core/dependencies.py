@@ -9,11 +9,13 @@ from cachelayer.local.entries import Call
 from cachelayer.local.tier import LOCAL_ONLY
 from cachelayer.runtime.load_context import Load, current_load
 from cachelayer.serialization.names import MAX_TAGS, tag_names
+from cachelayer.serialization.table_names import table_of
 
 MAX_DEPENDENCIES = 50_000
 MAX_KEYS = 40_000
 MAX_CALLS_OF_A_FUNCTION = 10_000
 MAX_RECURSIVE_CALLS = 100
+MAX_ROWS_OF_A_TABLE = 2000
 _FEW_CALLS = 10
 
 
@@ -34,14 +36,14 @@ def add_tags(*tags: str) -> None:
 
 
 def dependencies(load: Load, calls: Sequence[Call]) -> set[bytes]:
-    """Many calls of one function become "any call of it", and many plain keys "any key".
+    """Many calls of one function become "any call of it", many plain keys "any key", and many rows "any row".
 
     Otherwise the names would grow with the square of a recursion's depth, or of a batch's size.
     """
     names = (load.inherited | load.missed) - {LOCAL_ONLY}
     if len(names) <= _FEW_CALLS:
         return names
-    groups = {name: group for name in names if (group := any_call_name(name))}
+    groups = {name: group for name in names if (group := any_call_name(name) or table_of(name))}
     for group, count in Counter(groups.values()).items():
         if count > _most_of(group, calls):
             names.add(group)
@@ -49,6 +51,8 @@ def dependencies(load: Load, calls: Sequence[Call]) -> set[bytes]:
 
 
 def _most_of(group: bytes, calls: Sequence[Call]) -> int:
+    if group.startswith(b"d"):
+        return max(MAX_ROWS_OF_A_TABLE // len(calls), _FEW_CALLS)
     most = max((MAX_KEYS if group == ANY_KEY else MAX_CALLS_OF_A_FUNCTION) // len(calls), _FEW_CALLS)
     is_recursion = group != ANY_KEY and group == any_call_name(calls[0].key)
     return min(most, MAX_RECURSIVE_CALLS) if is_recursion else most

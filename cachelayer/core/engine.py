@@ -29,6 +29,13 @@ MAX_FUNCTIONS = 10_000
 _random = random.Random()  # The program's own sequence is left alone.
 
 
+class Tracked(Protocol):
+    """A database that the cache follows."""
+
+    def status(self) -> dict[str, Any] | None: ...
+    def examine(self) -> None: ...
+
+
 class Engine:
     def __init__(self, settings: Settings, clock: Callable[[], float]) -> None:
         self.settings, self.clock = settings, clock
@@ -41,6 +48,7 @@ class Engine:
         self.functions: LRUCache[tuple[str, bytes, bool], tuple[Source, object]] = LRUCache(MAX_FUNCTIONS)
         """Each function's source, and what tells whether another of that name is the same function."""
         self.parts: weakref.WeakSet[Part] = weakref.WeakSet()
+        self.databases: list[Tracked] = []
         self._reporter = Reporter(self)
         self.local = LocalTier(settings.local_entries, settings.local_bytes, clock)
         self.shared = SharedTier(settings, clock, self.local, self.flights, self._reporter)
@@ -114,6 +122,7 @@ class Engine:
             "is_up": not self.shared.health.down,
             "undelivered": len(self.shared.health.undelivered),
             "variants": variants,
+            "databases": list(filter(None, (database.status() for database in self.databases.copy()))),
         }
 
     def current_parts(self) -> list[Part]:

@@ -13,7 +13,8 @@ from cachelayer.core.singleflight import Outcome
 from cachelayer.errors import BackendUnavailable
 from cachelayer.local.entries import Call
 from cachelayer.local.tier import UNLOGGED
-from cachelayer.runtime.load_context import note_write, running
+from cachelayer.runtime import transactions
+from cachelayer.runtime.load_context import joined, note_write, running
 from cachelayer.runtime.runtimes import Runtime
 from cachelayer.shared.health import BATCH
 
@@ -29,6 +30,9 @@ async def invalidate(engine: Engine, runtime: Runtime, names: Sequence[bytes], w
     if held := deferred_block(engine):
         held.hold(names, wait)
         return True
+    if joined.get():
+        for transaction in transactions.current(engine.local):
+            transaction.resend(names, wait)
     return await invalidate_now(engine, runtime, names, wait)
 
 
@@ -72,7 +76,7 @@ async def invalidate_now(
         failure = error
     finally:
         if done < len(names):  # A cancelled call too: its command may or may not have been sent.
-            _postpone(engine, names[done:])
+            postpone(engine, names[done:])
     if failure and wait:
         raise BackendUnavailable(f"the invalidation holds in this process, but isn't confirmed: {failure}")
     return failure is None
@@ -96,6 +100,10 @@ async def overwrite(
     unshared: list[Overwrite] = []
     if held := deferred_block(engine):
         held.note_written(call.key for call, _, _ in writes)
+    if joined.get():
+        for transaction in transactions.current(local):
+            for call, _, _ in writes:  # An earlier delete, sent again, would drop the new value.
+                transaction.invalidated.pop(call.key, None)
     try:
         while batch := writes[done : done + _WRITES_PER_TRIP]:
             async with shared.session(runtime) as store:
@@ -113,7 +121,7 @@ async def overwrite(
         unshared += writes[done:]
         current = [w for w in unshared if mark is None or not local.invalidated_since(mark, w[1].names)]
         if done < len(writes):
-            _postpone(engine, fence + [call.key for call, _, _ in writes[done:]])
+            postpone(engine, fence + [call.key for call, _, _ in writes[done:]])
     for call, outcome, _ in current:
         keep_local_only(engine, call, outcome, local.mark)
     return not unshared
@@ -131,11 +139,14 @@ async def _replace(engine: Engine, store: Store, batch: Sequence[Overwrite], fen
 def apply_own(engine: Engine, names: Sequence[bytes], position: int, keeps_value: bool = False) -> None:
     """Apply in this process what the running code has just invalidated on the server."""
     engine.shared.listener.invalidate_here(dict.fromkeys(names, position))
-    if running and position != UNLOGGED:
-        note_write(engine.local, names, position, keeps_value)
+    if position != UNLOGGED:
+        engine.local.own_position = position
+        if running:
+            note_write(engine.local, names, position, keeps_value)
 
 
-def _postpone(engine: Engine, names: Sequence[bytes]) -> None:
+def postpone(engine: Engine, names: Sequence[bytes]) -> None:
+    """Invalidate in this process now, and leave the server to the listener."""
     engine.shared.health.postpone(names)
     engine.shared.listener.invalidate_here(dict.fromkeys(names, UNLOGGED))
     engine.shared.listener.start()

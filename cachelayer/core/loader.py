@@ -9,10 +9,12 @@ from cachelayer.core.engine import Engine
 from cachelayer.core.freshness import new_age
 from cachelayer.core.policy import Policy
 from cachelayer.core.singleflight import Outcome
+from cachelayer.core.soundness import check_inputs
 from cachelayer.core.unstored import note_unstored
 from cachelayer.local.entries import Call
 from cachelayer.runtime.load_context import (
     DO_NOT_STORE,
+    PRIVATE,
     UNKNOWN,
     Load,
     current,
@@ -38,10 +40,44 @@ async def run_loader(
     is_batch: bool,
 ) -> list[Outcome]:
     """Run the loader and encode its result. An outcome's TTL is 0 if it mustn't be kept."""
-    source, outcomes, began = calls[0].source, [], engine.clock()
+    source, began = calls[0].source, engine.clock()
     this.refreshes |= policy.refreshes or bool(this.parent and this.parent.refreshes)
     running.add(this)
     token = current.set(this)
+    try:
+        outcomes = await _outcomes(engine, runtime, calls, policy, loader, is_batch, began)
+        if this.checks or this.snapshot:
+            await check_inputs(engine, runtime, this, calls)
+    finally:
+        source.load_seconds += engine.clock() - began
+        if this.permit:
+            this.permit.end()
+        running.discard(this)
+        try:  # noqa: SIM105
+            current.reset(token)
+        except ValueError:  # Its loop was closed under it, and the collector is ending it.
+            pass
+    if this.parent:
+        this.parent.stale_at = min(this.parent.stale_at, this.stale_at)
+    for outcome in outcomes:
+        outcome.stale_at = this.stale_at
+        if this.used_unverified and this.since is not None:
+            outcome.is_verified, outcome.ttl = False, 0
+    if this.inherited or this.missed:
+        _add_dependencies(engine, this, calls, outcomes)
+    return outcomes
+
+
+async def _outcomes(
+    engine: Engine,
+    runtime: Runtime,
+    calls: Sequence[Call],
+    policy: Policy,
+    loader: Callable[[], Any],
+    is_batch: bool,
+    began: float,
+) -> list[Outcome]:
+    source, outcomes = calls[0].source, []
     try:
         if policy.breaker:
             with policy.breaker.guard(policy.catch):
@@ -68,31 +104,15 @@ async def run_loader(
         source.errors += 1
         cause = error.args[0] if isinstance(error, Raised) else error
         asked = frozenset(call.local_key for call in calls) if is_batch else frozenset()
-        outcomes = [Outcome(None, call.names, 0, error=cause, failed_with=asked) for call in calls]
-    finally:
-        source.load_seconds += engine.clock() - began
-        if this.permit:
-            this.permit.end()
-        running.discard(this)
-        try:  # noqa: SIM105
-            current.reset(token)
-        except ValueError:  # Its loop was closed under it, and the collector is ending it.
-            pass
-    if this.parent:
-        this.parent.stale_at = min(this.parent.stale_at, this.stale_at)
-    for outcome in outcomes:
-        outcome.stale_at = this.stale_at
-        if this.used_unverified and this.since is not None:
-            outcome.is_verified, outcome.ttl = False, 0
-    if this.inherited or this.missed:
-        _add_dependencies(engine, this, calls, outcomes)
+        return [Outcome(None, call.names, 0, error=cause, failed_with=asked) for call in calls]
     return outcomes
 
 
 def _add_dependencies(engine: Engine, this: Load, calls: Sequence[Call], outcomes: list[Outcome]) -> None:
     source, names, most = calls[0].source, dependencies(this, calls), most_dependencies(calls)
     if len(names) > most:
-        names = {DO_NOT_STORE, UNKNOWN}  # Nothing that is built on it can be stored either.
+        names &= {PRIVATE}
+        names |= {DO_NOT_STORE, UNKNOWN}  # Nothing that is built on it can be stored either.
         if any(outcome.ttl for outcome in outcomes):
             problem = (
                 "it depends on over %s tags and keys. Use fewer and broader tags, or load less at a time"
@@ -101,6 +121,8 @@ def _add_dependencies(engine: Engine, this: Load, calls: Sequence[Call], outcome
     elif this.has_changed_its_input and any(outcome.ttl for outcome in outcomes):
         problem = "it changed a key after using that key's value. Move that write out of the loader"
         note_unstored(engine, source, "changed-its-input", problem)
+    if PRIVATE in names:
+        source.bypassed["uncommitted-or-outdated-rows"] += 1
     for outcome in outcomes:
         outcome.names += tuple(names.difference(outcome.names))
         if DO_NOT_STORE in names:

@@ -12,6 +12,7 @@ from cachelayer.core.unstored import note_refusal, within_limit
 from cachelayer.local.entries import Call
 from cachelayer.local.hot_keys import SAMPLE_EVERY
 from cachelayer.local.tier import LOCAL_ONLY
+from cachelayer.runtime import transactions
 from cachelayer.runtime.load_context import inherit, running
 from cachelayer.runtime.runtimes import Runtime
 from cachelayer.serialization.codec import OtherRelease, Unreadable
@@ -48,6 +49,11 @@ def accept_hit(engine: Engine, call: Call, found: Found, before: Checkpoint, wai
     if engine.local.enabled:
         entry = engine.local.admit(call, value, len(payload), found.names, sent + life, mark)
     return Outcome(value, found.names, ticket, payload, entry, age=age)
+
+
+def visible(engine: Engine, outcome: Outcome | None) -> Outcome | None:
+    """A hit is a miss to a caller whose transaction has changed the rows that it was built from."""
+    return None if outcome and transactions.is_hidden(engine.local, outcome.names) else outcome
 
 
 def beside(call: Call, other: OtherRelease) -> Call:

@@ -31,12 +31,14 @@ from cachelayer.core.outcomes import (
     keep_stored,
     own_copy,
     to_write,
+    visible,
 )
 from cachelayer.core.policy import Policy
 from cachelayer.core.singleflight import Flight, Outcome, next_ticket
 from cachelayer.errors import BackendUnavailable, LoadTimeout, Overloaded, UncacheableValue
 from cachelayer.local.entries import Call
-from cachelayer.runtime.load_context import Load, current_load, running
+from cachelayer.runtime import transactions
+from cachelayer.runtime.load_context import PRIVATE, Load, current_load, running
 from cachelayer.runtime.runtimes import Runtime, Signal
 from cachelayer.serialization.codec import OtherRelease, Unreadable
 from cachelayer.shared.health import BATCH
@@ -86,7 +88,10 @@ async def obtain(engine: Engine, runtime: Runtime, call: Call, policy: Policy, l
         mine = Flight(call, loop, policy.load_timeout)
         flight = engine.flights.join(mine) if engine.is_on else mine
         if flight is mine:
-            return await _lead(engine, runtime, mine, call, policy, loader)
+            outcome = await _lead(engine, runtime, mine, call, policy, loader)
+            if transactions.watched and mine.since is None:
+                return await _with_own_writes(engine, runtime, call, loader, outcome)
+            return outcome
         if not policy.waits:
             raise Declined
         if flight.would_deadlock(loop):
@@ -101,7 +106,18 @@ async def obtain(engine: Engine, runtime: Runtime, call: Call, policy: Policy, l
             await runtime.wait(flight, min(left, _POLL_WITH_MESSAGES) if may_stall else left)
         if flight.outcome and arrived < flight.outcome.checked:  # singleflight.py says why.
             call.source.coalesced += 1
-            return own_copy(engine, call, flight.outcome)
+            return await _with_own_writes(
+                engine, runtime, call, loader, own_copy(engine, call, flight.outcome)
+            )
+
+
+async def _with_own_writes(
+    engine: Engine, runtime: Runtime, call: Call, loader: Loader, outcome: Outcome
+) -> Outcome:
+    """What another caller has loaded won't do, if this caller's transaction has changed its rows."""
+    if transactions.is_hidden(engine.local, outcome.names):
+        return await load_alone(runtime, call, loader)
+    return outcome
 
 
 def _timed_out(call: Call, policy: Policy) -> Outcome:
@@ -153,11 +169,12 @@ async def look_up(engine: Engine, runtime: Runtime, call: Call) -> Outcome | Non
     """Read the shared tier without loading. Every failure is a miss."""
     try:
         try:
-            return await _fetch(engine, runtime, call)
+            outcome = await _fetch(engine, runtime, call)
         except OtherRelease as other:
-            return await _fetch(engine, runtime, beside(call, other))
+            outcome = await _fetch(engine, runtime, beside(call, other))
     except (BackendUnavailable, Unreadable):
         return None
+    return visible(engine, outcome) if transactions.watched else outcome
 
 
 async def _miss(
@@ -329,7 +346,9 @@ async def load(
     try:
         outcomes = await run_loader(engine, runtime, [c.call for c in claims], policy, loader, this, is_batch)
         for claim, outcome in zip(claims, outcomes, strict=True):
-            claim.outcome, outcome.checked = outcome, claim.flight.claimed if claim.lease else ticket
+            claim.outcome = outcome
+            if PRIVATE not in this.inherited:
+                outcome.checked = claim.flight.claimed if claim.lease else ticket
             (leased if claim.lease else unjudged).append((claim, outcome))
         step = min(BATCH, _NAMES_PER_TRIP // len(outcomes[0].names) or 1)
         for start in range(0, len(leased), step):

@@ -6,14 +6,14 @@ from typing import Any
 
 from cachelayer.core.dependencies import last_sound_position
 from cachelayer.core.engine import Engine
-from cachelayer.core.invalidation import overwrite
+from cachelayer.core.invalidation import invalidate, overwrite
 from cachelayer.core.loader import run_loader
 from cachelayer.core.outcomes import to_write
 from cachelayer.core.policy import Policy
 from cachelayer.core.singleflight import Outcome
 from cachelayer.errors import BackendUnavailable
 from cachelayer.local.entries import Call
-from cachelayer.runtime.load_context import DO_NOT_STORE, Load, current_load, inherit
+from cachelayer.runtime.load_context import DO_NOT_STORE, PRIVATE, Load, current_load, inherit
 from cachelayer.runtime.runtimes import Runtime
 
 
@@ -25,7 +25,9 @@ async def reload(
     if outcome.error:
         inherit(outcome.names)
         raise runtime.raisable(outcome.error)
-    if DO_NOT_STORE not in outcome.names:  # As good as a failure, after which the old value stays.
+    if PRIVATE in outcome.names:  # It can't be stored, but the caller knows that the old value is wrong.
+        await invalidate(engine, runtime, [call.key])
+    elif DO_NOT_STORE not in outcome.names:  # As good as a failure, after which the old value stays.
         await replace_since(engine, runtime, call, outcome, policy, since, mark)
     inherit(outcome.names, outcome.is_verified and since is not None)
     return outcome.value

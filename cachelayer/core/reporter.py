@@ -77,7 +77,7 @@ class Reporter:
     def note_invalidation(self, names: Sequence[bytes]) -> None:
         if names := list(filter(can_cover_entries, names)):
             operator = acting_for.get()
-            is_of_entries = names[0].startswith((b"k", b"c")) and not operator
+            is_of_entries = names[0].startswith((b"k", b"c", b"d")) and not operator
             event = time.time(), operator, names[:_NAMES_PER_EVENT], len(names)
             (self._entry_events if is_of_entries else self._events).append(event)
             self.has_news = True

@@ -22,7 +22,7 @@ from typing import Any
 from cachelayer.backend import Slot, reaches
 from cachelayer.core.freshness import Age
 from cachelayer.local.entries import Entry
-from cachelayer.runtime.load_context import UNKNOWN, Load, current_load
+from cachelayer.runtime.load_context import PRIVATE, UNKNOWN, Load, current_load
 from cachelayer.runtime.runtimes import Signal
 
 next_ticket = count().__next__
@@ -50,7 +50,7 @@ class Outcome:
     """After a batch's error, the local keys of all its calls: any of them may be the cause."""
 
     def note_checked(self, ticket: int) -> None:
-        if UNKNOWN not in self.names:
+        if self.ttl or not (UNKNOWN in self.names or PRIVATE in self.names):
             self.checked = ticket
 
     @property

@@ -1,1 +1,1 @@
-"""Invalidation that follows a database's transactions, with one module for each ORM."""
+"""Makes the cache follow a database. `django` and `sqlalchemy` are the public faces."""

@@ -2,6 +2,7 @@
 
 import struct
 from array import array
+from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 
 from cachelayer.backend import reaches
@@ -54,3 +55,20 @@ class History:
             pattern, offset = _HASH.pack(hash(name)), -1
             while (offset := packed.find(pattern, offset + 1)) >= 0:
                 yield start + offset // _HASH.size, name
+
+
+class Timeline:
+    """When the names came, roughly: for each short period, its end and the mark of its first name."""
+
+    def __init__(self) -> None:
+        self._periods: deque[tuple[float, int]] = deque()
+
+    def add(self, now: float, period: float, mark: int) -> None:
+        if not self._periods or self._periods[-1][0] < now:
+            self._periods.append((now + period, mark))
+
+    def forget_before(self, time: float, latest_mark: int) -> int:
+        """Return a mark from that time or earlier."""
+        while self._periods and self._periods[0][0] < time:
+            self._periods.popleft()
+        return self._periods[0][1] if self._periods else latest_mark

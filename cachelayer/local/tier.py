@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 from cachelayer.backend import EVERYTHING, any_call_name, reaches, with_any_calls
 from cachelayer.local.entries import Call, Entry, Source
 from cachelayer.local.eviction import Segments
-from cachelayer.local.history import RECENT, History
-from cachelayer.runtime.load_context import current_load, running
+from cachelayer.local.history import RECENT, History, Timeline
+from cachelayer.runtime import transactions
+from cachelayer.runtime.load_context import Snapshot, current_load, running
 from cachelayer.serialization.copying import frozen_size, snapshot
 
 T = TypeVar("T")
@@ -35,6 +36,8 @@ class LocalTier:
         self._limits = max_entries, max_bytes
         self._max_entry_bytes = max_bytes // 2
         self.segments = Segments(*self._limits)
+        self.replica_lag = 0.0
+        """The history goes back this many seconds, as the database's replicas may."""
         self.reset()
 
     def reset(self) -> None:
@@ -46,7 +49,7 @@ class LocalTier:
         self._lock, self._is_busy = threading.RLock(), False
         self._waiting: deque[Mapping[bytes, int]] = deque()
         self._by_name: dict[bytes, Entry | set[Entry]] = {}
-        self._history = History()
+        self._history, self._timeline = History(), Timeline()
         self.kept_marks: dict[object, int] = {}
         """The history goes back to each of these, for the loads that are running."""
         self.mark = 0
@@ -54,6 +57,18 @@ class LocalTier:
         self.trusted_until = 0.0
         self.position: int | None = None
         """Every invalidation up to here has been applied."""
+        self.own_position = 0
+        """Of this process's last invalidation, which the listener may not have heard of yet."""
+
+    def snapshot(self) -> Snapshot:
+        """The moment from which a query that begins now may see the database."""
+        if self.replica_lag:
+            return Snapshot(self._exclusively(0, self._mark_before_lag), 0)
+        applied, own = self.position or 0, self.own_position
+        return Snapshot(self.mark, own if reaches(own, applied) else applied)
+
+    def _mark_before_lag(self) -> int:
+        return self._timeline.forget_before(self.clock() - self.replica_lag, self.mark)
 
     def hit(self, source: Source, key: Hashable) -> Entry | None:
         """Find and count a live entry. A load that is running inherits its names."""
@@ -66,6 +81,8 @@ class LocalTier:
         trusted = now < self.trusted_until
         entry = source.table.get(key)
         if entry is None or not ((now < entry.until and trusted) or (now < -entry.until and not strict)):
+            return None
+        if transactions.watched and transactions.is_hidden(self, entry.names):
             return None
         entry.hits += 1
         if load:
@@ -152,6 +169,9 @@ class LocalTier:
                 entry.until = 0
 
     def _invalidate(self, invalidated: Mapping[bytes, int]) -> bool:
+        if self.replica_lag:
+            self._timeline.add(self.clock(), self.replica_lag / 20, self.mark)
+            self.kept_marks[self._timeline] = self._mark_before_lag()
         any_calls: dict[bytes, int] = {}
         for name, at in invalidated.items():
             self._invalidate_name(name, at)
@@ -182,6 +202,11 @@ class LocalTier:
         """When the last copy under a key expires, or 0."""
         entries: list[Entry] = self._exclusively([], self._covered_by, key)
         return max((abs(entry.until) for entry in entries if entry.source is source), default=0)
+
+    def names_of(self, source: Source, key: bytes) -> tuple[bytes, ...]:
+        """Those of all the copies under a key."""
+        entries: list[Entry] = self._exclusively([], self._covered_by, key)
+        return tuple({name for entry in entries if entry.source is source for name in entry.names})
 
     def _covered_by(self, name: bytes) -> list[Entry]:
         if name == EVERYTHING:

@@ -1,11 +1,11 @@
 """The load that the running code belongs to, and the names of what it reads."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass, field
 from math import inf
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from cachelayer.backend import is_key, is_plain_key
 
@@ -13,6 +13,15 @@ DO_NOT_STORE = b"!"
 """Inherited like a tag from a value that will do for now, such as a stale one. Nothing with it is stored."""
 UNKNOWN = b"!unknown"
 """Stands for names that were too many to keep. No check can show that a result with it is current."""
+PRIVATE = b"!private"
+"""The result was built on uncommitted or outdated rows. Not even a caller who waited for it may have it."""
+
+
+class Snapshot(NamedTuple):
+    """A moment in the order of invalidations: the local tier's mark, and a position that the log had."""
+
+    mark: int
+    position: int
 
 
 class Joinable(Protocol):
@@ -46,11 +55,20 @@ class Load:
     own_writes: dict[bytes, int] = field(default_factory=dict)
     """The position at which it wrote a key whose value it hadn't used. Such a write doesn't void it."""
     has_changed_its_input: bool = False
+    snapshot: Snapshot | None = None
+    """Its data may be as old as this, which is from before it began."""
+    checks: dict[Hashable, Callable[[Any], Awaitable[bool]]] = field(default_factory=dict)
+    """Run after the loader, with the runtime. If one returns False, the result is `PRIVATE`."""
+    rows: set[Hashable] | None = None
+    """The ORM's objects that it has fetched itself, or has a check for."""
 
 
 current: ContextVar[Load | None] = ContextVar("cachelayer_load", default=None)
-running: set[Load] = set()
-"""While this is empty, a hit needn't look at `current`."""
+joined: ContextVar[tuple[Any, ...]] = ContextVar("cachelayer_transactions", default=())
+"""See transactions.py."""
+running: set[object] = set()
+"""Loads, and transactions with changes. While this is empty, a hit needn't look at either variable."""
+input_observers: list[Callable[[Load, object], None]] = []
 
 
 def current_load() -> Load | None:
@@ -64,6 +82,21 @@ def inherit(names: tuple[bytes, ...], is_verified: bool = True) -> None:
         load.inherited.update(names)
         if not is_verified:
             load.used_unverified = True
+
+
+def note_input(value: object) -> None:
+    """Note that the running load uses a value from before it began. Rows in the value are dependencies."""
+    if input_observers and (load := current_load()):
+        for observe in input_observers:
+            observe(load, value)
+
+
+def with_input(loader: Callable[[], Any], value: object) -> Callable[[], Any]:
+    def load() -> Any:
+        note_input(value)
+        return loader()
+
+    return load
 
 
 def note_miss(names: tuple[bytes, ...]) -> None:
@@ -115,4 +148,5 @@ def context_of_its_own() -> Context:
     """The caller's context variables, for work that is no part of the caller's load."""
     context = copy_context()
     context.run(current.set, None)
+    context.run(joined.set, ())
     return context

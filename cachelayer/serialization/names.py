@@ -7,6 +7,7 @@ from itertools import islice
 
 from cachelayer.errors import ConfigError
 from cachelayer.serialization.keys import digest
+from cachelayer.serialization.table_names import describe_rows
 
 MAX_TAGS = 2000
 _is_readable = re.compile(r"[!-~]{0,120}").fullmatch
@@ -82,6 +83,8 @@ def tag_names(tags: Iterable[str]) -> list[bytes]:
 
 def describe(name: bytes) -> tuple[str, str]:
     """A name's kind and text, for operators."""
+    if name.startswith(b"d:"):
+        return "rows", describe_rows(name)
     kind, text = _KINDS.get(name[:1], "other"), _spellings.get(name) or name.decode("latin-1")[2:]
     if kind == "entry" or (name[1:2] == b"#" and name not in _spellings):
         return kind, name.decode("latin-1")  # Its digest hides the arguments.

@@ -8,7 +8,7 @@ undelivered invalidations, has old leases renewed, and notices when an outage en
 import queue
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from math import inf
 from typing import Protocol
@@ -60,9 +60,15 @@ class InvalidationListener:
     """Holds nothing that leads back to the cache, so an unclosed cache can still be collected."""
 
     def __init__(
-        self, backend: Backend, health: ServerHealth, local: LocalTier, flights: Waiters, reporter: Reports
+        self,
+        backend: Backend,
+        health: ServerHealth,
+        local: LocalTier,
+        flights: Waiters,
+        reporter: Reports,
+        on_start: Sequence[Callable[[], None]],
     ) -> None:
-        self._reporter = reporter
+        self._reporter, self._on_start = reporter, on_start
         self._backend, self._health, self._local, self._flights = backend, health, local, flights
         self._trust = backend.context.max_staleness
         self._beat_every = min(max(self._trust / 3, _SHORTEST_BEAT), _LONGEST_BEAT)
@@ -148,6 +154,9 @@ class InvalidationListener:
                     self._health.failed(error, conclusive=True)
                 except Exception:
                     log.exception("the heartbeat failed")
+                if not self.ready.is_set:
+                    for start in list(self._on_start):
+                        start()
                 self.ready.set()
                 self._listen(began + (_PROBE_EVERY if self._health.down else self._beat_every))
         finally:

@@ -48,6 +48,8 @@ class SharedTier:
         self.blocking: Runtime = BlockingRuntime()
         self.asyncio: Runtime = AsyncioRuntime()
         self.health = ServerHealth(str(settings.address), settings.timeout)
+        self.on_start: list[Callable[[], None]] = []
+        """The listener calls these in its thread, before the first read goes ahead."""
         self._open(_make_backend(settings, clock))
         _tiers.add(self)
 
@@ -144,7 +146,7 @@ class SharedTier:
 
     def _new_listener(self) -> None:
         self.listener = InvalidationListener(
-            self.backend, self.health, self._local, self._waiters, self._reports
+            self.backend, self.health, self._local, self._waiters, self._reports, self.on_start
         )
         self.leases = self.listener.leases
         self._stop_listener = weakref.finalize(self, self.listener.stop)

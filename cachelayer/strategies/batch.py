@@ -6,6 +6,7 @@ An entry holds `[value]`, or `[]` for an id that the function left out.
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from inspect import Parameter
 from typing import Any
 
@@ -123,6 +124,9 @@ class BatchFunction(CachedFunction):
 
         def load(calls: Sequence[Call]) -> Any:
             wanted = [ids[call.local_key] for call in calls]
+            return self._following(partial(load_ids, wanted), self._with(arguments, wanted))()
+
+        def load_ids(wanted: list[Any]) -> Any:
             positional, keywords = with_ids(list(wanted))
             result = self._function(*positional, **keywords)
             return self._split_later(wanted, result) if self._is_async else self._split(wanted, result)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Coroutine, Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -13,13 +14,15 @@ from cachelayer.core.invalidation import invalidate
 from cachelayer.core.read_through import read
 from cachelayer.core.reload import reload
 from cachelayer.core.stats import Stats, sum_up
-from cachelayer.errors import ConfigError
+from cachelayer.errors import BackendUnavailable, ConfigError
 from cachelayer.local.entries import Call, Source
 from cachelayer.release.fingerprint import release_of
+from cachelayer.runtime.load_context import input_observers, with_input
 from cachelayer.runtime.runtimes import Runtime
 from cachelayer.serialization.keys import freeze
 from cachelayer.serialization.names import tag_name
 from cachelayer.serialization.scopes import frozen_scope
+from cachelayer.serialization.table_names import dependencies_among
 from cachelayer.strategies.identity import Identity, identify, name_of
 from cachelayer.strategies.keying import Keying
 from cachelayer.strategies.keyspace import Keyspace
@@ -52,6 +55,8 @@ class Explanation:
     """The tags from the `tags` option. Those that a load adds with `add_tags` are not here."""
     local_ttl: float | None
     """Seconds until this process's copy expires, or None if it has none."""
+    depends_on: tuple[str, ...] | None = None
+    """With `track`, the tables and rows that the stored result was built from. None if there is no result."""
 
 
 class CachedFunction:
@@ -139,7 +144,7 @@ class CachedFunction:
 
         async def refresh(runtime: Runtime, /, *args: Any, **kwargs: Any) -> Any:
             key, arguments = self._look_up(instance + args, kwargs)
-            loader = functools.partial(self._function, *instance, *args, **kwargs)
+            loader = self._following(functools.partial(self._function, *instance, *args, **kwargs), arguments)
             return await reload(engine, runtime, self._call(key, arguments), self._policy, loader)
 
         def keep_warm(*args: Any, **kwargs: Any) -> Schedule:
@@ -194,6 +199,8 @@ class CachedFunction:
         self, runtime: Runtime, key: Hashable, arguments: Arguments, given: Callable[[], Any] | None
     ) -> Coroutine[Any, Any, Any]:
         call, loader = self._call(key, arguments), given or self._loader(arguments)
+        if input_observers:
+            loader = self._following(loader, arguments)
         if self._refresher is None:
             return read(self._engine, runtime, call, self._policy, loader)
         detach = functools.partial(self._detached_loader, key, arguments, given)
@@ -204,7 +211,13 @@ class CachedFunction:
     def _detached_loader(self, key: Hashable, arguments: Arguments, given: Any) -> Callable[[], Any]:
         """A loader that may outlive the caller. For a stacked function, `given` is the original call."""
         call = given or self._parameters.call(functools.partial(functools.partial, self._function), arguments)
-        return snapshot_arguments(call, key, self._look_up, not self._policy.borrows, self._source.name)
+        loader = snapshot_arguments(call, key, self._look_up, not self._policy.borrows, self._source.name)
+        return self._following(loader, arguments)
+
+    def _following(self, loader: Callable[[], Any], arguments: Arguments) -> Callable[[], Any]:
+        """The load depends on the database rows among the arguments."""
+        named = zip(self._parameters.names, arguments, strict=True)
+        return with_input(loader, [each for name, each in named if name not in self._keying.declared_ignored])
 
     def _call(self, local_key: Any, arguments: Arguments) -> Call:
         key, facet = local_key if self._has_facet else (local_key, None)
@@ -231,7 +244,23 @@ class CachedFunction:
             ignored=tuple(keying.ignored),
             tags=tuple(self._tagger(arguments)) if self._tagger else (),
             local_ttl=left if left > 0 else None,
+            depends_on=self._stored_dependencies(arguments) if self._engine.databases else None,
         )
+
+    def _stored_dependencies(self, arguments: Arguments) -> tuple[str, ...] | None:
+        """From this process's copy, or else from the server."""
+        engine = self._engine
+        if names := engine.local.names_of(
+            self._source, self._keyspace.name_of(self._keying.local_key(arguments))
+        ):
+            return tuple(dependencies_among(names))
+        with suppress(
+            BackendUnavailable, TypeError
+        ):  # The arguments may not be enough for a stacked function.
+            key, _ = self._parameters.call(lambda *args, **kwargs: self._look_up(args, kwargs), arguments)
+            if found := engine.shared.ask(lambda store: store.read(self._call(key, arguments))):
+                return tuple(dependencies_among(found.names))
+        return None
 
 
 def _check_cacheable(function: object) -> None:

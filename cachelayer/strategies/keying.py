@@ -5,6 +5,7 @@ from inspect import Parameter
 from typing import Any
 
 from cachelayer.errors import ConfigError
+from cachelayer.runtime import transactions
 from cachelayer.serialization.keys import PLAIN, UNKEYABLE, freeze, freeze_argument
 from cachelayer.serialization.scopes import Scope
 from cachelayer.strategies.parameters import Arguments, Parameters
@@ -65,6 +66,8 @@ class Keying:
         """What the compiled wrapper passes on after a miss."""
         arguments = self.parameters.bind(args, kwargs)
         key = self.local_key(arguments)
+        if transactions.watched:
+            transactions.join_those_of(arguments)
         if not self.has_facet:
             return key, arguments
         owner: Any = None

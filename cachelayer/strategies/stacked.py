@@ -12,6 +12,7 @@ from typing import Any
 from cachelayer.errors import UncacheableArgument
 from cachelayer.local.entries import Source
 from cachelayer.local.tier import LocalTier
+from cachelayer.runtime import transactions
 from cachelayer.serialization.keys import freeze_argument
 from cachelayer.strategies.keying import Keying
 from cachelayer.strategies.wrapper import compile_binder
@@ -56,6 +57,8 @@ def stacked_look_up(function: Callable[..., Any], keying: Keying, has_tags: bool
             raise
         except TypeError as error:
             raise TypeError(f"{error}. {_CURE}") from None
+        if transactions.watched:
+            transactions.join_those_of(arguments)
         return (key, (facet, spelling, in_doubt)), arguments
 
     return look_up

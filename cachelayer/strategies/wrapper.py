@@ -11,7 +11,7 @@ from typing import Any
 
 from cachelayer.local.entries import Source
 from cachelayer.local.tier import LocalTier
-from cachelayer.runtime import load_context
+from cachelayer.runtime import load_context, transactions
 from cachelayer.serialization import keys
 from cachelayer.strategies.keying import DEFAULT, Keying, has_unkeyable_default
 
@@ -28,9 +28,14 @@ _KEY = """\
 """
 _HIT = """\
     {add_facet}
+    {join_transactions}
     if (_cl_now := _cl_clock()) < _cl_tier.trusted_until:
         _cl_entry = _cl_get(_cl_key)
-        if _cl_entry is not None and _cl_now < _cl_entry.until and not (_cl_running and _cl_load()):
+        if (
+            _cl_entry is not None
+            and _cl_now < _cl_entry.until
+            and not (_cl_running and (_cl_load() or (_cl_watched and _cl_joined())))
+        ):
             _cl_entry.hits += 1
             if _cl_entry.copy is None:
                 return _cl_entry.value
@@ -85,11 +90,15 @@ def _compile(
         arguments=arguments,
         facet=facet,
         add_facet=f"_cl_key = _cl_key, {facet}" if keying.has_facet else "",
+        join_transactions=f"if _cl_watched: _cl_join(({', '.join(keying.ignored)},))" * bool(keying.ignored),
     )
     defaults |= {p.name: p.default for p in parameters.all if p.default is not p.empty}
     helpers |= {
         "running": load_context.running,
         "load": load_context.current.get,
+        "watched": transactions.watched,
+        "joined": load_context.joined.get,
+        "join": transactions.join_those_of,
         "local_key": keying.local_key,
         "scope": keying.scope,
         "unkeyable": keys.UNKEYABLE,

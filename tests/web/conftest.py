@@ -18,11 +18,11 @@ TOKEN = "a-token-for-the-tests"
 
 
 @pytest.fixture(scope="session", autouse=True)
-def django_database(tmp_path_factory):
+def django_database():
     from django.core.management import call_command
     from django.db import connections
 
-    django_project.configure(tmp_path_factory.mktemp("django") / "db.sqlite3")
+    django_project.configure()
     call_command("migrate", verbosity=0)
     yield
     connections.close_all()

@@ -1,5 +1,9 @@
 """Django's settings for the tests, and the URLs that they fill in."""
 
+import atexit
+import tempfile
+from pathlib import Path
+
 import django
 from django.conf import settings
 
@@ -16,7 +20,13 @@ def note_who(get_response):
     return middleware
 
 
-def configure(database):
+def configure():
+    """Once in a process. Tests of other folders may have been first."""
+    if settings.configured:
+        return
+    folder = tempfile.TemporaryDirectory(prefix="django")
+    atexit.register(folder.cleanup)
+    database = Path(folder.name, "db.sqlite3")
     settings.configure(
         SECRET_KEY="a secret for the tests",
         ALLOWED_HOSTS=["*"],

@@ -16,8 +16,10 @@ from django.utils import timezone, translation
 from cachelayer.backend import run
 from cachelayer.cache import Cache
 from cachelayer.config import Scopes, read_config, read_scope
+from cachelayer.db.django.connections import follow_transactions
 from cachelayer.errors import BackendUnavailable, ConfigError, UncacheableValue
 from cachelayer.release.fingerprint import release_of
+from cachelayer.runtime import transactions
 from cachelayer.runtime.load_context import forget_plain_keys
 from cachelayer.serialization.scopes import Scope, frozen_scope
 from cachelayer.strategies.by_key import ScopedKey
@@ -72,7 +74,9 @@ def _share(location: Any, options: dict[str, Any], backend: BaseCache) -> _Share
         if scope := chosen.get("scope"):
             tenants.append(read_scope(scope, "scope").of_values)  # type: ignore[arg-type]
         cache = Cache(**{"url": url, **chosen, "scope": _scopes(tenants)})
-        _shared.setdefault(key, _Shared(cache, cache._without_scope(), _fragment_scope(cache)))
+        made = _Shared(cache, cache._without_scope(), _fragment_scope(cache))
+        if _shared.setdefault(key, made) is made:
+            follow_transactions(cache._engine)
     return _shared[key]
 
 
@@ -145,11 +149,12 @@ class DjangoCache(BaseCache):
                 key for key, value in data.items() if not self._set_without_a_gap(key, value, life, version)
             ]
         made = {self._key(key, version): value for key, value in data.items()}
-        return (
-            []
-            if (self._unscoped.set_many(made, life) if life else self._unscoped.delete_many(made))
-            else list(data)
-        )
+        return [] if (self._unscoped.set_many(made, life) if life else self._delete(made)) else list(data)
+
+    def _delete(self, keys: Iterable[Hashable]) -> bool:
+        """Django's keys hold state, such as locks, which a second delete after the commit could destroy."""
+        with transactions.outside():
+            return self._unscoped.delete_many(keys)
 
     def _set_without_a_gap(self, key: Any, value: Any, life: float, version: int | None) -> bool:
         """A session that is missing for a moment is a logout."""
@@ -208,10 +213,11 @@ class DjangoCache(BaseCache):
         return old is not MISSING
 
     def delete_many(self, keys: Iterable[Any], version: int | None = None) -> None:
-        self._unscoped.delete_many([self._key(key, version) for key in keys])
+        self._delete([self._key(key, version) for key in keys])
 
     def clear(self) -> None:
-        self._unscoped.clear()
+        with transactions.outside():
+            self._unscoped.clear()
 
     # The base class builds these from `aget` and `aset`, which would be neither atomic nor one round trip.
     async def aincr(self, key: Any, delta: int = 1, version: int | None = None) -> int:

@@ -25,6 +25,7 @@ from cachelayer.core.stats import sum_up
 from cachelayer.errors import LoadTimeout, Overloaded
 from cachelayer.local.entries import Call, Source
 from cachelayer.release.fingerprint import release_of
+from cachelayer.runtime import transactions
 from cachelayer.runtime.runtimes import Runtime
 from cachelayer.serialization.keys import freeze
 from cachelayer.strategies.identity import identify
@@ -123,6 +124,8 @@ class View:
             return self._bypass(adapter, result, "body" if is_read else "method", roles if is_read else 0)
         query = adapter.query and canonical_query(adapter.query, rules.query_matcher(adapter.declared_query))
         given = self._arguments.named(args, kwargs)
+        if transactions.watched:
+            transactions.join_those_of(given.values())
         base, context = await self._keys.make(adapter, query, headers, given)
         key: Hashable = base
         dependencies: tuple[str, ...] = ()

@@ -1,17 +1,16 @@
 """Invalidation when an SQLAlchemy session's transaction ends."""
 
-import sys
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
 from sqlalchemy import event
 from sqlalchemy.orm import Session
-from sqlalchemy.util.concurrency import await_only, in_greenlet
 
 from cachelayer.backend import run
 from cachelayer.cache import Cache
 from cachelayer.core.invalidation import Postponed, postponing
+from cachelayer.db.sqlalchemy.internals import run_flow
 from cachelayer.errors import ConfigError
 
 _PENDING = "cachelayer.pending"
@@ -47,13 +46,6 @@ def on_commit(cache: Cache, session: Any, *, wait: bool = False) -> AbstractCont
             for send in blocking.info.pop(_PENDING, ()) if transaction.parent is None else ():
                 sending.callback(send)
 
-    def send_now(send: Postponed) -> None:
-        # Only an `AsyncSession` brings greenlet, without which `in_greenlet` raises.
-        if sys.modules.get("greenlet") and in_greenlet():
-            await_only(send(engine.asyncio))
-        else:
-            run(send(engine.blocking))
-
     def schedule(send: Postponed) -> None:
         if not blocking.in_transaction():
             run(send(engine.blocking))
@@ -61,6 +53,6 @@ def on_commit(cache: Cache, session: Any, *, wait: bool = False) -> AbstractCont
         if not blocking.info.get(_PENDING + ".listening"):
             blocking.info[_PENDING + ".listening"] = True
             event.listen(blocking, "after_transaction_end", send_all)
-        blocking.info.setdefault(_PENDING, []).append(partial(send_now, send))
+        blocking.info.setdefault(_PENDING, []).append(partial(run_flow, engine, send))
 
     return postponing(engine, wait, schedule)

@@ -1,0 +1,1 @@
+"""What a statement reads and writes. Nothing here touches a database."""
