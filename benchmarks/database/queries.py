@@ -68,5 +68,7 @@ def _one_round(app, query):
         inside = app.cache.get_or_load(next(_new_keys), partial(run_queries, number), TTL)
         return inside, time.perf_counter() - began
 
+    for number in range(LOADS):  # The process has been idle, and is slow at first.
+        run_queries(number)
     outside = median(map(run_queries, range(LOADS)))
     return outside, *map(median, zip(*map(load, range(LOADS)), strict=True))
