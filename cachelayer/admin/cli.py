@@ -43,9 +43,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--yes", action="store_true", help="required, to show that you mean it")
     add = command("stats", "add up the statistics of all live processes")
     add("--watch", nargs="?", const="2s", metavar="EVERY", help="repeat until interrupted (default: 2s)")
-    add = command("inspect", "show an entry's age, TTL, size and tags, but not its value")
+    add = command("inspect", "show an entry's age, TTL, size, tags and tables, but not its value")
     add("key", help="a key, or an entry's name as `stats` or `explain` shows it")
-    command("doctor", "check the server and the processes")
+    add = command("doctor", "check the server, the processes and the databases that they track")
+    add("--app", metavar="MODULE:NAME", help="import your Cache, and look at its databases directly")
 
     add = command("backlog", "show unsaved writes of write-behind")
     add("name", nargs="?", help="read this journal itself, rather than ask the live processes")
@@ -57,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--replay", action="store_true", help="put them all back in the queue")
     add("--discard", action="store_true", help="drop them all for good; needs --yes")
     add("--yes", action="store_true")
-    add = command("worker", "flush a WriteBehind until stopped; this alone imports your code")
+    add = command("worker", "flush a WriteBehind until stopped; this imports your code")
     add("table", metavar="MODULE:NAME")
 
     add = command("admin", "serve the admin page; the token is $CACHELAYER_ADMIN_TOKEN, or a new one")
@@ -70,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the `cachelayer` command with these arguments, or with `sys.argv`. Return its exit code."""
-    given = argparse.Namespace(url=None, namespace=None, config=None, json=False)
+    given = argparse.Namespace(url=None, namespace=None, config=None, json=False, app=None)
     arguments = _parser().parse_args(argv, given)
 
     from cachelayer.admin.commands import COMMANDS

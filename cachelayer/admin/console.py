@@ -99,7 +99,18 @@ def state_lines(state: Json) -> list[str]:
     return [
         f"{state['namespace']} on {state['server']}: {processes(len(live))}",
         *table(heads, [row(*each) for each in (*state["functions"].items(), ("(all)", state["total"]))]),
+        *table(
+            ("FUNCTION", "READS FROM"),
+            [
+                (name, ", ".join(each["tables"]))
+                for name, each in state["functions"].items()
+                if each["tables"]
+            ],
+        ),
         *table(("PROCESS", "READS", "LOCAL ENTRIES", "LOCAL BYTES"), live),
+        *table(
+            ("TABLE", "INVALIDATIONS"), [(each["name"], each["invalidations"]) for each in state["tables"]]
+        ),
         *table(("HOT KEY", "READS"), [(key["name"], key["reads"]) for key in state["hot_keys"]]),
         *table(
             ("PART", "NAME", ""),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from statistics import median
 
+from cachelayer.admin import databases
 from cachelayer.admin.overview import Json
 from cachelayer.admin.service import Admin
 from cachelayer.backend import Finding
@@ -36,6 +37,13 @@ def examine(admin: Admin) -> Iterator[Finding]:
         return
     yield _bus(admin, state["processes"])
     yield from _processes(admin, state)
+    for database in admin.engine.databases:  # With --app. These are seen even if no process is running.
+        try:
+            database.examine()
+        except Exception as error:  # Its message may quote the password.
+            text = f"reading the app's database failed with {type(error).__name__}"
+            yield Finding("database", "failure", text, "Check the app's settings for it.")
+    yield from databases.findings(admin.engine.status()["databases"] + state["databases"])
 
 
 def _bus(admin: Admin, processes: list[Json]) -> Finding:

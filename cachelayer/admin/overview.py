@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from cachelayer.admin.databases import DATABASE, busiest_tables
 from cachelayer.core.stats import Stats
 
 Json = dict[str, Any]
@@ -50,7 +51,9 @@ def _fits(value: Any, schema: Any) -> bool:
     if isinstance(schema, list):
         return isinstance(value, list) and all(_fits(item, schema[0]) for item in value)
     if isinstance(schema, tuple):
-        return isinstance(value, list) and len(value) == len(schema) and all(map(_fits, value, schema))
+        return (
+            isinstance(value, list | tuple) and len(value) == len(schema) and all(map(_fits, value, schema))
+        )
     if not isinstance(schema, dict):
         return isinstance(value, schema)
     if not isinstance(value, dict):
@@ -58,6 +61,11 @@ def _fits(value: Any, schema: Any) -> bool:
     if str in schema:
         return all(_fits(item, schema[str]) for item in value.values())
     return all(_fits(value.get(name), inner) for name, inner in schema.items())
+
+
+def _optional(report: Json, name: str, schema: object, default: Any) -> Any:
+    """A part that the report of another release may lack."""
+    return report[name] if _fits(report.get(name), schema) else default
 
 
 def add_up(all_stats: list[Json]) -> Json:
@@ -76,7 +84,10 @@ def add_up(all_stats: list[Json]) -> Json:
 
 def overview(reports: list[Json], histories: list[Json]) -> Json:
     functions, hot_keys, parts = defaultdict(list), Counter[tuple[str, str]](), dict[tuple[str, str], Json]()
+    tables = defaultdict[str, set[str]](set)
     for report in reports:
+        for name, some in _optional(report, "tables", {str: [str]}, {}).items():
+            tables[name].update(some)
         for name, stats in report["functions"].items():
             functions[name].append(stats)
         for kind, text, reads in report["hot_keys"]:
@@ -85,9 +96,14 @@ def overview(reports: list[Json], histories: list[Json]) -> Json:
             metrics = parts.setdefault((kind, name), {})
             metrics |= {label: metrics.get(label, 0) + count for label, count in counts.items()} | levels
     events = [event for history in histories for event in history["events"]]
+    databases = [each for report in reports for each in _optional(report, "databases", [DATABASE], [])]
     return {
+        "databases": databases,
+        "tables": busiest_tables(databases),
         "total": add_up([report["total"] for report in reports]),
-        "functions": {name: add_up(functions[name]) for name in sorted(functions)},
+        "functions": {
+            name: add_up(functions[name]) | {"tables": sorted(tables[name])} for name in sorted(functions)
+        },
         "processes": [
             {name: report[name] for name in _PROCESS} | add_up([report["total"]])
             for report in sorted(reports, key=lambda report: report["process"])

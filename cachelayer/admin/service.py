@@ -22,6 +22,7 @@ from cachelayer.serialization.names import (
     key_name,
     tag_names,
 )
+from cachelayer.serialization.table_names import dependencies_among
 
 _ENTRY = re.compile(r"c(?::(?P<function>[!-~]{1,120})|#[0-9a-f]{32}):[0-9a-f]{32}|k#[0-9a-f]{32}")
 
@@ -164,6 +165,7 @@ class Admin:
             "bytes": len(found.payload),
             "tags": [text for kind, text in described if kind == "tag"],
             "functions": [text for kind, text in described if kind == "function"],
+            "depends_on": dependencies_among(found.names),
         }
 
 

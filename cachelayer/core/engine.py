@@ -22,6 +22,7 @@ from cachelayer.local.tier import UNLOGGED, LocalTier
 from cachelayer.runtime import load_context, process
 from cachelayer.runtime.runtimes import Runtime
 from cachelayer.serialization.codec import Codec
+from cachelayer.serialization.table_names import describe_rows
 from cachelayer.shared.tier import SharedTier
 
 MAX_FUNCTIONS = 10_000
@@ -110,9 +111,12 @@ class Engine:
     def status(self) -> dict[str, Any]:
         """What a report says of this cache, beside the statistics."""
         variants: dict[str, list[str]] = {}
+        tables: dict[str, list[str]] = {}
         with self.lock:
-            for name, variant, _ in self.functions:
+            for (name, variant, _), (source, _) in self.functions.items():
                 variants.setdefault(name, []).append(variant.decode())
+                if source.tables:
+                    tables.setdefault(name, []).extend(map(describe_rows, source.tables.copy()))
         return {
             "id": self.shared.leases.process.decode(),
             "position": self.local.position,
@@ -122,6 +126,7 @@ class Engine:
             "is_up": not self.shared.health.down,
             "undelivered": len(self.shared.health.undelivered),
             "variants": variants,
+            "tables": tables,
             "databases": list(filter(None, (database.status() for database in self.databases.copy()))),
         }
 

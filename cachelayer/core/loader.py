@@ -22,6 +22,7 @@ from cachelayer.runtime.load_context import (
 )
 from cachelayer.runtime.runtimes import Runtime
 from cachelayer.serialization.codec import compressed
+from cachelayer.serialization.table_names import ANY_READ, tables_among
 
 
 async def load_alone(runtime: Runtime, call: Call, loader: Callable[[], Any]) -> Outcome:
@@ -121,6 +122,8 @@ def _add_dependencies(engine: Engine, this: Load, calls: Sequence[Call], outcome
     elif this.has_changed_its_input and any(outcome.ttl for outcome in outcomes):
         problem = "it changed a key after using that key's value. Move that write out of the loader"
         note_unstored(engine, source, "changed-its-input", problem)
+    if ANY_READ in names:
+        source.tables.update(tables_among(names))
     if PRIVATE in names:
         source.bypassed["uncommitted-or-outdated-rows"] += 1
     for outcome in outcomes:

@@ -26,7 +26,7 @@ from cachelayer.logs import OnceAMinute, log
 from cachelayer.runtime import process
 from cachelayer.runtime.runtimes import Runtime
 from cachelayer.serialization.keys import digest
-from cachelayer.serialization.table_names import ANY_READ, SCHEMA, describe_rows
+from cachelayer.serialization.table_names import ANY_READ, ANY_WRITE, SCHEMA, describe_rows
 
 _ROWS_FOR_A_WRITER, _ROWS_FOR_THE_POLLER = 1000, 5000
 _POLLS_IN_MAX_STALENESS, _SHORTEST_POLL, _LONGEST_POLL = 4, 0.01, 1.0
@@ -91,7 +91,7 @@ class Database:
             yield
         finally:
             self._is_closed = was_closed
-            if was_polling:
+            if was_polling or self.is_started:  # A first statement may have come meanwhile.
                 self.on_start()
 
     def close(self) -> None:
@@ -225,7 +225,9 @@ class Database:
     def invalidate(self, link: Link, names: set[bytes]) -> bool:
         if not names:
             return True
-        self._invalidations.update(name for name in names if name.count(b":") == 1 and name[2:] not in b"?!")
+        self._invalidations.update(
+            name for name in names if name.count(b":") == 1 and name not in (ANY_WRITE, SCHEMA)
+        )
         return link.run(self.engine, lambda runtime: invalidate_now(self.engine, runtime, list(names)))
 
     # For operators

@@ -34,6 +34,8 @@ class Source:
     result_bytes: int = 0
     largest_result: int = 0
     bypassed: Counter[str] = field(default_factory=Counter)
+    tables: set[bytes] = field(default_factory=set)
+    """The names of the database tables that its loads have read."""
 
     def forget_counts(self) -> None:
         self.retired_hits = self.shared_hits = self.loads = self.coalesced = self.stale_served = (

@@ -6,6 +6,7 @@ d:shop.book:*       all of the table: a read by key has it too, for writes whose
 """
 
 import re
+from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from urllib.parse import quote, unquote
 
@@ -44,13 +45,20 @@ def table_of(name: bytes) -> bytes | None:
     return name.rpartition(b":")[0] if name.startswith(b"d:") and b"=" in name else None
 
 
+def tables_among(names: Iterable[bytes]) -> Iterator[bytes]:
+    """`any_row` for each table that an entry with these names has read, or `ANY_WRITE`."""
+    for name in names:
+        if name.startswith(b"d:") and name != ANY_READ and b"=" not in name:
+            yield name.removesuffix(b":*")
+
+
 def describe_rows(name: bytes) -> str:
     table, _, rows = name.decode("latin-1")[2:].partition(":")
     special = {"?": "any write", "*": "all tables", "!": "the schema"}
     return special.get(table) or unquote(table) + (f" where {rows}" if rows not in ("", "*") else "")
 
 
-def dependencies_among(names: tuple[bytes, ...]) -> list[str]:
+def dependencies_among(names: Iterable[bytes]) -> list[str]:
     """For people: the tables and rows that an entry was built from."""
     return sorted(describe_rows(name) for name in names if name.startswith(b"d:") and not name.endswith(b"*"))
 

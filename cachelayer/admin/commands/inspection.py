@@ -44,6 +44,7 @@ def inspect(invocation: Invocation) -> int:
             f"  ttl   {ttl:,.1f} s" + " (stale)" * (ttl < 0),
             f"  size  {entry['bytes']:,} bytes",
             f"  tags  {', '.join(entry['tags']) or '(none)'}",
+            *(f"  reads {each}" for each in entry["depends_on"]),
         ]
     invocation.console.show({"entries": entries}, lines)
     return 0

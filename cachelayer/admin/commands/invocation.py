@@ -1,8 +1,12 @@
 """What every command needs: its arguments, the console, and the cache that the arguments name."""
 
+import os
+import pkgutil
+import sys
 from argparse import Namespace
 from contextlib import ExitStack, suppress
 from functools import cached_property
+from typing import TypeVar
 
 from cachelayer.admin.console import Console
 from cachelayer.admin.overview import Json
@@ -10,6 +14,8 @@ from cachelayer.admin.service import Admin
 from cachelayer.cache import Cache
 from cachelayer.config import read_config, resolve
 from cachelayer.errors import BackendUnavailable, ConfigError
+
+T = TypeVar("T")
 
 _EXIT_UNUSED = 3
 
@@ -21,6 +27,12 @@ class Invocation:
 
     @cached_property
     def admin(self) -> Admin:
+        cache = import_object(self.arguments.app, Cache) if self.arguments.app else self._own_cache()
+        cache._engine.reporter.is_tool = True
+        self.cleanup.callback(_close, cache)
+        return Admin(cache)
+
+    def _own_cache(self) -> Cache:
         arguments = self.arguments
         options = read_config(arguments.config) if arguments.config else {}
         options |= {
@@ -33,10 +45,7 @@ class Invocation:
         if settings.address.scheme == "memory":
             raise ConfigError("memory:// lives inside one process: mount the admin page in that one")
         options["enabled"] = True  # Or `inspect` would find nothing.
-        cache = Cache(url, **options)
-        cache._engine.reporter.is_tool = True
-        self.cleanup.callback(_close, cache)
-        return Admin(cache)
+        return Cache(url, **options)
 
     def state(self) -> Json:
         with self.console.progress("waiting for every process to report"):
@@ -47,6 +56,19 @@ class Invocation:
         for warning in result["warnings"]:
             self.console.note(warning)
         return _EXIT_UNUSED if result["warnings"] else 0
+
+
+def import_object(path: str, kind: type[T]) -> T:
+    sys.path.insert(0, os.getcwd())
+    if "DJANGO_SETTINGS_MODULE" in os.environ:
+        pkgutil.resolve_name("django:setup")()
+    try:
+        found = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"can't import {path}: {error}") from None
+    if not isinstance(found, kind):
+        raise ConfigError(f"{path} is a {type(found).__name__}, not a {kind.__name__}")
+    return found
 
 
 def _close(cache: Cache) -> None:

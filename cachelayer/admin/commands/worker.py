@@ -1,29 +1,19 @@
 """The command `worker`, which flushes one of the app's `WriteBehind` tables."""
 
 import asyncio
-import os
-import pkgutil
 import signal
-import sys
 from contextlib import suppress
 from typing import Any
 
-from cachelayer.admin.commands.invocation import Invocation
-from cachelayer.errors import BackendUnavailable, ConfigError
+from cachelayer.admin.commands.invocation import Invocation, import_object
+from cachelayer.errors import BackendUnavailable
 from cachelayer.strategies.writing.behind import WriteBehind
 
 _WORKER_REPORTS_EVERY = 10.0
 
 
 def worker(invocation: Invocation) -> int:
-    sys.path.insert(0, os.getcwd())
-    try:
-        found = pkgutil.resolve_name(invocation.arguments.table)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(f"can't import {invocation.arguments.table}: {error}") from None
-    if not isinstance(found, WriteBehind):
-        raise ConfigError(f"{invocation.arguments.table} is a {type(found).__name__}, not a WriteBehind")
-    asyncio.run(_work(invocation, found))
+    asyncio.run(_work(invocation, import_object(invocation.arguments.table, WriteBehind)))
     return 0
 
 

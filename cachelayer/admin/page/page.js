@@ -72,7 +72,7 @@ function fill(id, items, columns) {
     labels.forEach((label, column) => {
       const cell = row.cells[column] ?? row.insertCell(), content = columns[label](item);
       cell.dataset.label = label;
-      cell.classList.toggle("text", ["Name", "What", "By", "Process", "Figures", "Not stored"].includes(label));
+      cell.classList.toggle("text", ["Name", "What", "By", "Process", "Figures", "Not stored", "Tables"].includes(label));
       const isSame = content instanceof Node ? content.isEqualNode(cell.firstChild) : content === cell.textContent;
       if (!isSame) cell.replaceChildren(content);
     });
@@ -126,6 +126,11 @@ function show(state) {
     "Size, mean / largest": (f) => `${bytes(f.mean_result_bytes)} / ${bytes(f.largest_result)}`,
     "Not stored": (f) => listed(f.bypassed),
     Action: (f) => invalidateButton(f.name),
+  });
+  fill("tables", state.tables, { Name: (t) => t.name, Invalidations: (t) => count(t.invalidations) });
+  fill("dependencies", Object.entries(state.functions).filter(([, stats]) => stats.tables.length), {
+    Name: ([name]) => name,
+    Tables: ([, stats]) => stats.tables.join(", "),
   });
   fill("parts", state.parts, { Name: (p) => p.name, Kind: (p) => p.kind, Figures: (p) => listed(p.figures) });
   fill("invalidations", state.invalidations, {
