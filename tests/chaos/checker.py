@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tests.chaos.history import GROUPS, MAX_STALENESS, ROWS, Kind, Scope
 
-_RECOVERY = 1.0
+RECOVERY = 1.0
 _INVALIDATIONS = Kind.UNDELIVERED, Kind.DELIVERED, Kind.CONFIRMED
 
 
@@ -17,7 +17,7 @@ class Breach(NamedTuple):
     evidence: tuple
 
 
-class _Spans:
+class Spans:
     def __init__(self, spans):
         spans = sorted(spans)
         self._starts, self._latest_ends = (
@@ -30,7 +30,7 @@ class _Spans:
         return before > 0 and self._latest_ends[before - 1] >= start
 
 
-class _Floor:
+class Floor:
     """The invalidation with the highest version among those that had returned by some time."""
 
     def __init__(self, invalidations):
@@ -56,7 +56,7 @@ def stale_reads(events, trouble):
             groups[scope, each.key, each.process].append(each)
             for kind in (Kind.DELIVERED, Kind.CONFIRMED):
                 groups[scope, each.key, kind.name] += [each] * (each.kind >= kind)
-    floors = defaultdict(lambda: _Floor([]), {place: _Floor(some) for place, some in groups.items()})
+    floors = defaultdict(lambda: Floor([]), {place: Floor(some) for place, some in groups.items()})
 
     def missed(read, by, at):
         return floors[read.scope, read.key, by].above(read.version, at)
@@ -64,7 +64,7 @@ def stale_reads(events, trouble):
     for read in (each for each in events if each.kind == Kind.READ):
         if own := missed(read, read.process, read.began):
             yield Breach(2, "a process read what it had invalidated", (read, own))
-        elif missed(read, "DELIVERED", read.began) and not _was_cut_off(read, trouble):
+        elif missed(read, "DELIVERED", read.began) and not was_cut_off(read, trouble):
             if late := missed(read, "DELIVERED", read.began - MAX_STALENESS * read.has_local_tier):
                 yield Breach(
                     3 if read.has_local_tier else 2, "an old value outlived its invalidation", (read, late)
@@ -73,12 +73,12 @@ def stale_reads(events, trouble):
                 yield Breach(3, "an old value was read after wait=True had returned", (read, confirmed))
 
 
-def _was_cut_off(read, trouble):
+def was_cut_off(read, trouble):
     """A process that can't reach the server keeps what it has loaded itself for `max_staleness`."""
     if read.loaded_by != read.process or not trouble[read.process].touch(read.loaded_at, read.ended):
         return False
     # A read may have to wait out a timeout, or its process be paused, before that time begins.
-    return trouble[read.process].touch(read.began - MAX_STALENESS - _RECOVERY, read.ended)
+    return trouble[read.process].touch(read.began - MAX_STALENESS - RECOVERY, read.ended)
 
 
 def _cut_short(events):
@@ -134,12 +134,12 @@ def needless_loads(events, faults, fills_in_steps):
                 for key in _keys_of(each):
                     reasons[scope, key].append((each.began, each.ended))
     for place, some in loads.items():
-        invalidations = _Spans(reasons[place])
+        invalidations = Spans(reasons[place])
         for first, second in pairwise(sorted(some, key=lambda each: each.began)):
             since = min(first.loaded_at, second.loaded_at)
             if not (
                 invalidations.touch(since, second.began)
-                or faults.touch(since - _RECOVERY, second.ended)
+                or faults.touch(since - RECOVERY, second.ended)
                 or (stalled_fills and stalled_fills.excuse(first, some, invalidations))
             ):
                 yield Breach(1, "a key was loaded twice", (first, second))
@@ -157,7 +157,7 @@ def breaches(events, faults, saved, fills_in_steps):
     for each in events:
         if each.kind == Kind.TROUBLE:
             troubles[each.process].append((each.began, each.ended))
-    trouble = defaultdict(lambda: _Spans([]), {process: _Spans(spans) for process, spans in troubles.items()})
-    any_fault = _Spans([*faults, *(span for spans in troubles.values() for span in spans)])
+    trouble = defaultdict(lambda: Spans([]), {process: Spans(spans) for process, spans in troubles.items()})
+    any_fault = Spans([*faults, *(span for spans in troubles.values() for span in spans)])
     found = [*stale_reads(events, trouble), *needless_loads(events, any_fault, fills_in_steps)]
     return found + ([] if saved is None else list(lost_writes(events, saved)))

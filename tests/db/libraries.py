@@ -113,7 +113,9 @@ class DjangoLibrary(Library):
         self.callback(router.routers.remove, self)
 
     def db_for_read(self, model, **hints):
-        return self.alias if model._meta.app_label == "library" and "instance" not in hints else None
+        if model._meta.app_label != "library":
+            return None
+        return ("instance" in hints and hints["instance"]._state.db) or self.alias
 
     db_for_write = db_for_read
 

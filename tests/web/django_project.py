@@ -20,19 +20,23 @@ def note_who(get_response):
     return middleware
 
 
-def configure():
+def configure(database=None):
     """Once in a process. Tests of other folders may have been first."""
     if settings.configured:
         return
-    folder = tempfile.TemporaryDirectory(prefix="django")
-    atexit.register(folder.cleanup)
-    database = Path(folder.name, "db.sqlite3")
+    if database is None:
+        folder = tempfile.TemporaryDirectory(prefix="django")
+        atexit.register(folder.cleanup)
+        database = Path(folder.name, "db.sqlite3")
     settings.configure(
         SECRET_KEY="a secret for the tests",
         ALLOWED_HOSTS=["*"],
         ROOT_URLCONF=__name__,
         DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": database}},
-        INSTALLED_APPS=[f"django.contrib.{app}" for app in ("auth", "contenttypes", "sessions", "messages")],
+        INSTALLED_APPS=[
+            *(f"django.contrib.{app}" for app in ("auth", "contenttypes", "sessions", "messages")),
+            "tests.db.library",
+        ],
         MIDDLEWARE=[
             "django.contrib.sessions.middleware.SessionMiddleware",
             "django.middleware.locale.LocaleMiddleware",

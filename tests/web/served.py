@@ -13,7 +13,7 @@ from tests.web.test_privacy import IDENTITIES
 
 def app():
     if os.environ["FRAMEWORK"].startswith(("django", "drf")):
-        django_project.configure()
+        django_project.configure(":memory:")  # Workers share pages only if they name one database.
     site, cache = FRAMEWORKS[os.environ["FRAMEWORK"]](), Cache()
     cache.get("so that a preloaded cache has been used before the fork")
     bodies = {f"page{number}": read for number, (_, read) in enumerate(IDENTITIES.values())}

@@ -50,7 +50,8 @@ def test_a_hundred_users_of_each_kind_get_no_wrong_page(framework, shared_redis,
         for is_hit in (False, True):
             pages = concurrently(lambda visit: fetch(server, visit[0], **visit[1]), visits)
             assert [page.text for page in pages] == [who for _, _, who in visits]
-            assert {page.headers["cache-status"] == "cachelayer; hit" for page in pages} == {is_hit}
+            statuses = Counter(page.headers["cache-status"] for page in pages)
+            assert statuses["cachelayer; hit"] == is_hit * len(pages), statuses
 
 
 def test_a_crawl_renders_each_page_once_and_an_edit_drops_only_its_own_pages(dashboard, server):

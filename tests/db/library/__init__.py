@@ -1,0 +1,1 @@
+"""A Django app. Its tables are made in plain SQL, by the tests that use them."""
