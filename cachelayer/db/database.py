@@ -40,10 +40,13 @@ class Database:
         engine: Engine,
         dialect: Dialect,
         ignored: Collection[str],
+        waits: bool,
         with_connection: WithConnection | None,
     ) -> None:
         """`with_connection` is None for a database in memory, which no other program can reach."""
         self.engine, self.dialect, self._ignored = engine, dialect, ignored
+        self.waits = waits
+        """A commit returns only once every process has dropped its local copies."""
         self._with_connection, self._logging = with_connection, OnceAMinute()
         self.plans: Plans | None = None
         self.is_stale = True

@@ -56,7 +56,8 @@ class Poller:
                         self._with_connection(self._follow)
                         has_failed = False
                     except Exception as error:
-                        self._database.warn("polling", error)
+                        if has_failed:  # A new connection mends an idle one, and finds a new schema.
+                            self._database.warn("polling", error)
                         pause, has_failed = _RETRY_AFTER if has_failed else 0, True
                 self.ready.set()
                 self._stopped.wait(pause)

@@ -31,7 +31,7 @@ class Tracker(ABC):
     one, it connects and commits by itself.
     """
 
-    def __init__(self, cache: Cache, ignore: Iterable[Any], replica_lag: Duration | None) -> None:
+    def __init__(self, cache: Cache, ignore: Iterable[Any], replica_lag: Duration | None, wait: bool) -> None:
         if not isinstance(cache, Cache):
             hint = ": use its attribute `cache`" * isinstance(getattr(cache, "cache", None), Cache)
             raise ConfigError(f"track takes a cachelayer Cache, not {type(cache).__name__}{hint}")
@@ -42,6 +42,7 @@ class Tracker(ABC):
         self._engine, self._databases = cache._engine, list["Database"]()
         self._ignored = frozenset(self._table_name(each).lower() for each in ignore)
         self._replica_lag = to_seconds(replica_lag, "replica_lag") if replica_lag else 0.0
+        self._wait = wait
 
     def install_triggers(self, connection: Any = None) -> None:
         """Add the triggers and the outbox, so that the cache follows single rows, whoever writes them.
@@ -94,7 +95,11 @@ class Tracker(ABC):
         input_observers.append(self._observe)
 
     def _check_same(self, other: "Tracker") -> None:
-        if (other._ignored, other._replica_lag) != (self._ignored, self._replica_lag):
+        if (other._ignored, other._replica_lag, other._wait) != (
+            self._ignored,
+            self._replica_lag,
+            self._wait,
+        ):
             raise ConfigError(
                 "this cache already tracks this database with other options: close that tracker"
             )
@@ -102,7 +107,7 @@ class Tracker(ABC):
     def _open_database(self, dialect: Dialect, with_connection: WithConnection | None) -> "Database":
         from cachelayer.db.database import Database  # Only now is sqlglot needed.
 
-        database = Database(self._engine, dialect, self._ignored, with_connection)
+        database = Database(self._engine, dialect, self._ignored, self._wait, with_connection)
         self._databases.append(database)
         self._engine.databases.append(database)
         self._engine.shared.on_start.append(database.on_start)

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from cachelayer.backend import BARRIER
 from cachelayer.core.engine import Engine
 from cachelayer.core.invalidation import invalidate_now
 from cachelayer.db.changes import Changes
@@ -131,6 +132,8 @@ class Watch:
                 self._has_test_written = link.is_in_test()
                 if committed or is_in_doubt or changes.schema:
                     database.deliver(link, changes, may_drain=committed and not self._has_test_written)
+                if committed and database.waits and transaction.outdated:
+                    transaction.resend([BARRIER], wait=True)  # It follows our rows, whoever delivered them.
         finally:
             transaction.end()
             if transaction.invalidated:

@@ -26,7 +26,7 @@ PAGE_SIZE = 25
 app = Flask(__name__)
 engine = create_engine(f"sqlite:///{DATABASE}", connect_args={"timeout": 30})
 cache = Cache(namespace="dashboard")
-tracker = track(cache, engine)  # Whatever is cached now follows the rows that it read.
+tracker = track(cache, engine, wait=True)  # Whatever is cached now follows the rows that it read.
 if token := os.environ.get("DASHBOARD_ADMIN_TOKEN"):
     app.register_blueprint(admin_blueprint(cache, token=token), url_prefix="/cache")
 

@@ -332,3 +332,16 @@ def test_a_table_that_appears_later_and_a_view_that_changes(tracked, database):
     assert titles() == [("new",), ("old",)]
     tracked.sql("DELETE FROM shelf WHERE id = 1")
     assert titles() == [("old",)]
+
+
+@on("sqlite")
+def test_a_repeated_hit_on_redis_is_one_plain_command(library, open_cache, server):
+    cache = open_cache(server.url, local_entries=0)
+    library.track(True, cache)
+    title = library.query("SELECT title FROM book WHERE id = %s", cache)
+    for _ in range(3):  # After a miss, a read expects another one. The next read learns the entry's names.
+        title(1)
+    sent, _ = server.commands_during(lambda: title(1))
+    assert [command[0] for command in sent if any(":v:" in part for part in command)] == ["MGET"]
+    library.sql("UPDATE book SET title = 'Waves' WHERE id = 1")
+    assert title(1) == [("Waves",)]

@@ -231,3 +231,21 @@ def test_a_result_from_a_replica_waits_out_the_lag(library, orm, new_database, o
     behind[0] = NEW
     clock.now += 0.3
     assert title() == NEW and title.is_hit()
+
+
+def test_with_wait_a_commit_returns_once_other_processes_have_heard(
+    library, has_triggers, open_cache, shared_redis, monkeypatch
+):
+    library.track(has_triggers, wait=True)
+    other = open_cache(shared_redis.url, max_staleness=60)
+    library.cache.get_or_load("title", lambda: library.sql(TITLE), 600)
+    assert other.get("title") == OLD
+    listener, gate = other._engine.shared.listener, Gate()
+    apply = listener._apply
+    monkeypatch.setattr(listener, "_apply", lambda changes: (gate.block(), apply(changes))[1])
+    commit = start(library.elsewhere, library.sql, RENAME)
+    eventually(lambda: library.cache.get("title") is None)
+    assert not commit.done()
+    gate.open()
+    commit.result()
+    assert other.get("title") is None

@@ -10,6 +10,8 @@ from types import SimpleNamespace
 
 import pytest
 from asgiref.local import Local
+from django.core.cache import caches
+from django.test import override_settings
 from django.urls import set_script_prefix
 from django.utils import timezone
 from django.utils.connection import BaseConnectionHandler
@@ -199,3 +201,16 @@ def test_what_djangos_connection_handlers_hold_costs_no_hits(cache, browse):
     site.framework.before(lambda request: task_backends["default"] and None)
     site.page()
     assert [browse(site.framework.app)().text for _worker in range(3)] == ["1"] * 3
+
+
+def test_overriding_djangos_caches_costs_no_hits(cache, browse):
+    def use_an_overridden_cache(request):
+        with override_settings(
+            CACHES={"default": {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"}}
+        ):
+            caches["default"].get("key")
+
+    site = Site(Django(), cache, browse)
+    site.framework.before(use_an_overridden_cache)
+    site.page()
+    assert [browse(site.framework.app)().text for _ in range(3)] == ["1"] * 3

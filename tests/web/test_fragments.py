@@ -113,7 +113,6 @@ class Templates:
         twin = {**default, "OPTIONS": {**default["OPTIONS"], "timeout": 6}}  # As in another process.
         backends = {"default": default, "twin": twin, "second": ours(), "locmem": locmem}
         forget_backends()
-        # `override_settings` would leave context variables behind, which cached views put in their keys.
         cleanup.enter_context(patch.dict(caches.settings, backends))
         cleanup.enter_context(
             override_settings(

@@ -9,6 +9,7 @@ from cachelayer_redis.server import milliseconds, pack_bytes
 from cachelayer_redis.store.base import RedisBase
 
 _MAX_VARIANTS = 10_000
+_MAX_ENTRIES_REMEMBERED, _MAX_NAMES_REMEMBERED = 2000, 32
 
 
 class _MoreNames(Exception):
@@ -18,9 +19,9 @@ class _MoreNames(Exception):
 class RedisEntries(RedisBase, EntryStore):
     async def read(self, slot: Slot) -> Found | None:
         """Plain commands are cheaper than a script, but fetch only the tokens known beforehand."""
-        if slot.variant not in self._read_by_script:
-            key, tokens = b"%b%b:%b" % (self._values, slot.variant, slot.key), self._tokens
-            packed = pack_bytes((b"MGET", key, *[tokens + name for name in slot.names]))
+        key, tokens = b"%b%b:%b" % (self._values, slot.variant, slot.key), self._tokens
+        if names := self._last_names.get(key) if slot.variant in self._read_by_script else slot.names:
+            packed = pack_bytes((b"MGET", key, *[tokens + name for name in names]))
             count = 1
             if self._wants_ttl or slot.is_refreshable:
                 packed, count = pack_bytes((b"PTTL", key)) + packed, 2
@@ -31,10 +32,16 @@ class RedisEntries(RedisBase, EntryStore):
             if type(fetched) is not list or type(ttl_ms) is not int:
                 self._raise_errors([ttl_ms, fetched])
             try:
-                return _check(slot, fetched.pop(0), fetched, ttl_ms)
+                return _check(names, fetched.pop(0), fetched, ttl_ms)
             except _MoreNames:
                 pass
-        return self._found(slot, await self._run(scripts.READ, slot.variant, slot.key))
+        found = self._found(slot, await self._run(scripts.READ, slot.variant, slot.key))
+        self._last_names.pop(key, None)
+        if found and found.names is not slot.names and len(found.names) <= _MAX_NAMES_REMEMBERED:
+            if len(self._last_names) >= _MAX_ENTRIES_REMEMBERED:
+                self._last_names.clear()
+            self._last_names[key] = found.names
+        return found
 
     async def read_many(self, slots: Sequence[Slot]) -> list[Found | None]:
         answers: list[Found | None] = [None] * len(slots)
@@ -52,7 +59,9 @@ class RedisEntries(RedisBase, EntryStore):
             for index, slot in enumerate(slots):
                 try:
                     tokens = [*map(token_of, slot.names)]
-                    answers[index] = _check(slot, fetched[index], tokens, replies[index] if replies else 0)
+                    answers[index] = _check(
+                        slot.names, fetched[index], tokens, replies[index] if replies else 0
+                    )
                 except _MoreNames:
                     scripted.append(index)
         if scripted:
@@ -114,13 +123,13 @@ def note_full(write: Write) -> None:
         write.refusal = "server-full"
 
 
-def _check(slot: Slot, stored: bytes | None, tokens: list[Any], ttl_ms: int) -> Found | None:
+def _check(names: tuple[bytes, ...], stored: bytes | None, tokens: list[Any], ttl_ms: int) -> Found | None:
     if stored is None:
         return None
-    names = b" ".join(slot.names)
-    if all(tokens) and stored.startswith(header := b"%b\n%b\n" % (names, b" ".join(tokens))):
-        return Found(_payload(stored, len(header)), slot.names, ttl_ms / 1000)
-    if stored.startswith(names + b"\n"):
+    joined = b" ".join(names)
+    if all(tokens) and stored.startswith(header := b"%b\n%b\n" % (joined, b" ".join(tokens))):
+        return Found(_payload(stored, len(header)), names, ttl_ms / 1000)
+    if stored.startswith(joined + b"\n"):
         return None
     raise _MoreNames
 

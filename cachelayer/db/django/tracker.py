@@ -34,6 +34,7 @@ def track(
     ignore: Iterable[Any] = (),
     *,
     replica_lag: Duration | None = None,
+    wait: bool = False,
 ) -> Tracker:
     """Make cached results depend on what their queries read, and have each commit invalidate them.
 
@@ -45,6 +46,7 @@ def track(
         ignore: Tables that results don't depend on: models, names, or patterns such as `"silk_*"`.
         replica_lag: The most by which a read from a replica can be behind. A result isn't stored if its rows
             were written within that time.
+        wait: Make each commit wait until every process has dropped its local copies of the old results.
 
     Returns:
         The tracker, whose `install_triggers` makes it follow single rows and other programs' writes.
@@ -52,7 +54,7 @@ def track(
     Raises:
         ConfigError: An alias is unknown, or its database isn't PostgreSQL, MySQL, MariaDB or SQLite.
     """
-    tracker = DjangoTracker(cache, using, ignore, replica_lag)
+    tracker = DjangoTracker(cache, using, ignore, replica_lag, wait)
     for other in _trackers:
         if other._engine is tracker._engine and other.aliases & tracker.aliases:
             tracker._check_same(other)
@@ -72,8 +74,9 @@ class DjangoTracker(Tracker):
         using: str | Iterable[str] | None,
         ignore: Iterable[Any],
         replica_lag: Duration | None,
+        wait: bool,
     ) -> None:
-        super().__init__(cache, ignore, replica_lag)
+        super().__init__(cache, ignore, replica_lag, wait)
         real = [
             alias for alias in connections if not connections.settings[alias]["ENGINE"].endswith(".dummy")
         ]

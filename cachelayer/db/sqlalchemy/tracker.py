@@ -24,7 +24,12 @@ from cachelayer.units import Duration
 
 
 def track(
-    cache: Cache, engine: Any, ignore: Iterable[Any] = (), *, replica_lag: Duration | None = None
+    cache: Cache,
+    engine: Any,
+    ignore: Iterable[Any] = (),
+    *,
+    replica_lag: Duration | None = None,
+    wait: bool = False,
 ) -> Tracker:
     """Make cached results depend on what their queries read, and have each commit invalidate them.
 
@@ -37,6 +42,7 @@ def track(
             `"audit_*"`.
         replica_lag: The most by which a read from a replica can be behind. A result isn't stored if its rows
             were written within that time.
+        wait: Make each commit wait until every process has dropped its local copies of the old results.
 
     Returns:
         The tracker, whose `install_triggers` makes it follow single rows and other programs' writes.
@@ -44,7 +50,7 @@ def track(
     Raises:
         ConfigError: `engine` is not an engine for PostgreSQL, MySQL, MariaDB or SQLite.
     """
-    tracker = SQLAlchemyTracker(cache, engine, ignore, replica_lag)
+    tracker = SQLAlchemyTracker(cache, engine, ignore, replica_lag, wait)
     for other in sessions.followers:
         if isinstance(other, SQLAlchemyTracker) and other.tier is tracker.tier and other.is_of(tracker.bind):
             tracker._check_same(other)
@@ -55,9 +61,9 @@ def track(
 
 class SQLAlchemyTracker(Tracker):
     def __init__(
-        self, cache: Cache, engine: Any, ignore: Iterable[Any], replica_lag: Duration | None
+        self, cache: Cache, engine: Any, ignore: Iterable[Any], replica_lag: Duration | None, wait: bool
     ) -> None:
-        super().__init__(cache, ignore, replica_lag)
+        super().__init__(cache, ignore, replica_lag, wait)
         self.bind, self.tier = getattr(engine, "sync_engine", engine), self._engine.local
         if not isinstance(self.bind, Engine):
             raise ConfigError(f"track takes an Engine or an AsyncEngine, not {type(engine).__name__}")

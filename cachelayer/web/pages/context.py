@@ -95,9 +95,11 @@ def _is_of_connection_handler(origin: str) -> bool:
 
 
 def _is_djangos_own(attributes: dict[str, Any]) -> bool:
-    """Django makes a `Local` for each URL resolver, and one for each async thread's database connections."""
+    """Django makes a `Local` for each URL resolver, async thread's connections, and override of `CACHES`."""
+    cache = getattr(sys.modules.get("django.core.cache.backends.base"), "BaseCache", ())
     return bool(attributes) and (
         attributes.keys() == {"populating"}
+        or all(issubclass(type(value), cache) for value in attributes.values())
         or all(
             hasattr(type(value), "get_new_connection") and value.alias == name
             for name, value in attributes.items()
