@@ -45,6 +45,7 @@ nav:
       - views.md
       - fragments.md
       - django.md
+      - database.md
       - invalidation.md
       - troubleshooting.md
       - scopes-and-deploys.md
