@@ -6,9 +6,9 @@ from typing import Any, Unpack
 from cachelayer.cache import Cache
 from cachelayer.traffic import Place, RateLimiter, WaitingRoom
 from cachelayer.web.http.adapter import Headers, RequestAdapter, ResponseParts
+from cachelayer.web.http.clients import id_of
 from cachelayer.web.http.responses import with_added
 from cachelayer.web.http.scope import header_in
-from cachelayer.web.middleware.clients import id_of
 from cachelayer.web.middleware.limits import AnyRules, LimitOptions
 from cachelayer.web.middleware.policy import MiddlewarePolicy
 from cachelayer.web.middleware.rate_limit import RateLimitPolicy

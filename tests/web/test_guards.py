@@ -9,7 +9,7 @@ from cachelayer import ConfigError
 from cachelayer.traffic import RateLimiter, SlidingLog, TokenBucket, WaitingRoom
 from cachelayer.web import asgi, wsgi
 from cachelayer.web.flask import rate_limit
-from cachelayer.web.middleware.clients import Proxies, id_of
+from cachelayer.web.http.clients import Proxies, id_of
 from cachelayer_conformance.races import eventually, start
 from tests.support.web_servers import fetch, gunicorn
 from tests.web.conftest import Site

@@ -113,7 +113,21 @@ def test_query_names_what_matters_and_the_view_sees_nothing_else(site):
     pages = [site.get(f"/page/1?junk={n}&tab=%3E%0A%C3%A9&page=2") for n in range(3)]
     assert (len({page.text for page in pages}), site.renders) == (1, 1)
     assert "junk" not in pages[0].text and pages[0].text.endswith(" []")
-    assert pages[2].headers["link"] == '</page/1?page=2&tab=%3E%0A%C3%A9>; rel="canonical"'
+
+
+@pytest.mark.parametrize(
+    ("canonical", "query", "link"),
+    [
+        (True, "utm_source=x", "/page/1"),
+        (True, "tab=2&page=7", None),
+        (["tab"], "page=7&tab=>%0Aé", "/page/1?tab=%3E%0A%C3%A9"),
+        ([], "tab=2&page=7", "/page/1"),
+        (False, "", None),
+    ],
+)
+def test_the_canonical_link_has_only_the_parameters_that_were_named(site, canonical, query, link):
+    site.page(query=["tab", "page"], canonical=canonical)
+    assert site.get(f"/page/1?{query}").headers.get("link") == (link and f'<{link}>; rel="canonical"')
 
 
 def test_a_page_that_names_its_own_canonical_url_keeps_it(site):

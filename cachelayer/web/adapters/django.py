@@ -18,11 +18,11 @@ from cachelayer.web.adapters import django_internals as internals
 from cachelayer.web.adapters.django_internals import is_unloaded
 from cachelayer.web.fingerprints.objects import fingerprint_of
 from cachelayer.web.http.adapter import Headers, ResponseParts
+from cachelayer.web.http.clients import id_of
 from cachelayer.web.http.environ import EnvironAdapter
 from cachelayer.web.http.responses import add_headers
 from cachelayer.web.http.scope import tracked_scope
 from cachelayer.web.http.tracking import ABSENT, SESSION, Tracker, tracking_attributes
-from cachelayer.web.middleware.clients import id_of
 
 _USER, _MESSAGES = "request.user", f"request.{internals.MESSAGES}"
 _STATUSES = ((Http404, 404), (PermissionDenied, 403), (BadRequest, 400), (SuspiciousOperation, 400))

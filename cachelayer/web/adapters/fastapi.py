@@ -19,6 +19,7 @@ from starlette.responses import Response
 
 from cachelayer.web.adapters import fastapi_internals as internals
 from cachelayer.web.http.adapter import Headers, ResponseParts, ViewAdapter
+from cachelayer.web.http.clients import id_of
 from cachelayer.web.http.key_rules import canonical_query
 from cachelayer.web.http.responses import add_headers, overrides_private
 from cachelayer.web.http.scope import header_in, tracked_scope
@@ -29,7 +30,6 @@ from cachelayer.web.http.tracking import (
     SESSION,
     Tracker,
 )
-from cachelayer.web.middleware.clients import id_of
 
 _FOR_THE_CACHE = (b"cache-control", b"vary", b"expires", b"etag", b"age")
 

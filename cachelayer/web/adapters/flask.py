@@ -22,10 +22,10 @@ from cachelayer.web.decorating import passing_results_on
 from cachelayer.web.fingerprints.configuration import added_attributes
 from cachelayer.web.fingerprints.objects import fingerprint_of
 from cachelayer.web.http.adapter import Headers, ResponseParts
+from cachelayer.web.http.clients import id_of
 from cachelayer.web.http.environ import EnvironAdapter
 from cachelayer.web.http.responses import add_headers
 from cachelayer.web.http.tracking import ABSENT, ADDRESS, SESSION, TrackedDict, Tracker, tracking_attributes
-from cachelayer.web.middleware.clients import id_of
 
 _PLAIN = {"scheme", "server", "root_path", "path", "host", "shallow", "json_module", "trusted_hosts"}
 _PLAIN |= {"url_rule", "view_args", "routing_exception"}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cachelayer.serialization.keys import digest
 from cachelayer.web.fingerprints.objects import fingerprint_of
 from cachelayer.web.http import lazy_loads
-from cachelayer.web.http.key_rules import KeyRules, Matcher, header_name
+from cachelayer.web.http.key_rules import KeyRules, Matcher, Pairs, header_name
 from cachelayer.web.http.tracking import ABSENT, ADDRESS, HEADERS, SELF, SESSION, Tracker
 
 HANDLERS = ("get", "head", "post", "put", "patch", "delete", "options")
@@ -28,6 +28,8 @@ class ResponseParts(NamedTuple):
     """Whatever else the adapter needs to rebuild it."""
     is_final: bool = True
     """False if the body is the view's data, which something further out will serialize."""
+    is_personalized: bool = False
+    """The body has blanks, which `ViewAdapter.build` fills in for each visitor."""
 
 
 class RequestAdapter(ABC):
@@ -136,6 +138,18 @@ class ViewAdapter(RequestAdapter):
 
     def peer_address(self) -> object:
         return self.look_up(ADDRESS)
+
+    async def keyed_headers(self) -> tuple[Pairs, int]:
+        """The headers and cookies that are in the key, and the roles that any of them has."""
+        return self.rules.select_headers(self.headers)
+
+    def compresses(self) -> bool:
+        """Whether the app would compress this view's response, and nothing before that reads the body."""
+        return False
+
+    async def refuse(self, headers: Headers, body: bytes) -> Any:
+        """Answer with a 503."""
+        return self.build(503, headers, body, (), None)
 
     def may_be_counter(self, setting: object) -> bool:
         return False

@@ -46,6 +46,8 @@ class Page(NamedTuple):
     initial_age: int
     """The response's own `Age`."""
     may_go_stale: bool
+    is_personalized: bool
+    gzipped: bytes | None
     dependencies: tuple[str, ...]
     """What its view read beyond the key."""
     dependencies_digest: bytes
@@ -112,7 +114,9 @@ def kept_headers(parts: ResponseParts, path: str, query: str | None) -> tuple[tu
     """The headers to store, with an ETag and the canonical URL. `query` is None if that URL is unknown."""
     status, body = parts.status, parts.body or b""
     headers = [header for header in parts.headers if not is_for_one_request(header[0])]
-    if status == 200 and parts.is_final and not values(headers, "etag"):
+    if parts.is_personalized:
+        headers = [header for header in headers if header[0].lower() not in ("etag", "last-modified")]
+    elif status == 200 and parts.is_final and not values(headers, "etag"):
         headers.append(("ETag", f'"{blake2b(body, digest_size=16).hexdigest()}"'))
     links = values(headers, "link")
     own_links = ",".join(links).encode(errors="replace")

@@ -17,7 +17,7 @@ from cachelayer.traffic.names import key_part
 from cachelayer.traffic.state import OnOutage
 from cachelayer.web.decorating import DecoratorSpec
 from cachelayer.web.http.adapter import HANDLERS, RequestAdapter, ResponseParts, ViewAdapter
-from cachelayer.web.middleware.clients import Proxies
+from cachelayer.web.http.clients import Proxies
 
 AnyRules = Rules | Rule | str | None
 _KNOWN = ("ip", "user", "api_key", "route")

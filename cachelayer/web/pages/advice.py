@@ -10,6 +10,7 @@ from collections.abc import Hashable, Mapping
 
 from cachetools import LRUCache
 
+from cachelayer.core.engine import Engine
 from cachelayer.logs import log
 from cachelayer.web.fingerprints.connections import is_connection
 from cachelayer.web.http.key_rules import HOLDERS, Pairs, header_name
@@ -17,7 +18,17 @@ from cachelayer.web.http.key_rules import HOLDERS, Pairs, header_name
 _URLS = 200
 _NAMES = 50
 _SPLITS_BEFORE_A_WARNING = 2
-_EXPECTED = ("status-", "no-store", "private", "no-cache", "when", "method", "body", "not-comparable")
+_EXPECTED = (
+    "status-",
+    "no-store",
+    "private",
+    "no-cache",
+    "when",
+    "unless",
+    "method",
+    "body",
+    "not-comparable",
+)
 _VALUES_OF_AN_ID = 100
 """How many values in a row must differ before they are taken for a request's id, and not for tenants."""
 _NEEDED = "That is right if pages depend on it. If not, see Troubleshooting in the manual"
@@ -63,8 +74,8 @@ def _is_personal(name: str, value: object) -> bool:
 
 
 class Advice:
-    def __init__(self, view_name: str) -> None:
-        self._view = view_name
+    def __init__(self, engine: Engine, view_name: str) -> None:
+        self._engine, self._view = engine, view_name
         self._lock = threading.Lock()
         self._latest: LRUCache[int, dict[str, int]] = LRUCache(_URLS)
         self._splits: Counter[tuple[str, str]] = Counter()

@@ -7,8 +7,9 @@ from typing import Any
 from cachelayer.backend import run
 from cachelayer.runtime.load_context import untracked
 from cachelayer.runtime.runtimes import Runtime
-from cachelayer.web.http import responses
+from cachelayer.web.http import encodings, responses
 from cachelayer.web.http.adapter import ResponseParts, ViewAdapter
+from cachelayer.web.http.key_rules import canonical_query, matcher
 from cachelayer.web.http.responses import Page
 from cachelayer.web.http.tracking import QUERY, SELF, Tracker
 from cachelayer.web.pages.options import ViewConfig
@@ -29,7 +30,7 @@ class Render:
         query: str,
         incomparable: Mapping[str, object],
     ) -> None:
-        self._config, self._adapter, self._view, self._query = config, adapter, view, query
+        self._config, self._adapter, self._view, self.query = config, adapter, view, query
         self.incomparable = dict(incomparable)
         """Values that the response may depend on, but that have no fingerprint."""
         self.has_run = self.has_failed = False
@@ -47,7 +48,7 @@ class Render:
     async def _run(self) -> Page | None:
         adapter, self.has_run, self.has_failed = self._adapter, True, True
         self.response = self.raised = None
-        tracker = Tracker(self._config.rules, self._query, self._note_read)
+        tracker = Tracker(self._config.rules, self.query, self._note_read)
         with untracked():  # Otherwise every page would depend on the cached session of its first visitor.
             await adapter.prepare()
         if adapter.instance is not None:
@@ -95,12 +96,13 @@ class Render:
             if name != "cookie" or is_public:
                 tracker.ask_for_header(name)
         self.passed_on = [header for header in parts.headers if responses.is_for_one_request(header[0])]
-        headers = responses.kept_headers(
-            parts, self._adapter.path, None if QUERY in tracker.read else self._query
-        )
+        headers = responses.kept_headers(parts, self._adapter.path, self._canonical_query(tracker))
+        gzipped = encodings.gzipped(parts) if self._compresses(parts) else None
+        if gzipped:
+            headers = encodings.varying(headers)
         private = (
             headers
-            if is_public and "public" in responses.directives(headers)
+            if is_public and "public" in responses.directives(headers) and not parts.is_personalized
             else responses.made_private(headers)
         )
         dependencies = await self._dependencies(tracker)
@@ -114,8 +116,21 @@ class Render:
             max(ttl, 0.001),
             responses.own_age(parts.headers),
             "s-maxage" not in responses.directives(headers),
+            parts.is_personalized,
+            gzipped,
             *dependencies,
         )
+
+    def _canonical_query(self, tracker: Tracker) -> str | None:
+        """None for no link. Unless the app says which parameters matter, a query may be a crawler's trap."""
+        canonical = self._config.canonical
+        if not isinstance(canonical, bool):
+            return canonical_query(self.query, matcher(canonical))
+        return "" if canonical and not (self.query or QUERY in tracker.read) else None
+
+    def _compresses(self, parts: ResponseParts) -> bool:
+        compress = self._config.compress
+        return not parts.is_personalized and (self._adapter.compresses() if compress is None else compress)
 
     async def _dependencies(self, tracker: Tracker) -> tuple[tuple[str, ...], bytes]:
         adapter = self._adapter

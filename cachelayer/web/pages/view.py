@@ -33,7 +33,7 @@ from cachelayer.strategies.keyspace import Keyspace
 from cachelayer.strategies.refresh import Refresher
 from cachelayer.traffic.limiter import retry_after_header
 from cachelayer.web.decorating import DecoratorSpec
-from cachelayer.web.http import responses
+from cachelayer.web.http import encodings, responses
 from cachelayer.web.http.adapter import ViewAdapter
 from cachelayer.web.http.key_rules import BODY, CREDENTIAL, VALIDATOR, canonical_query
 from cachelayer.web.http.responses import Page
@@ -42,7 +42,9 @@ from cachelayer.web.pages.apps import Apps
 from cachelayer.web.pages.arguments import Arguments
 from cachelayer.web.pages.keys import PageKey, PageKeys, incomparable
 from cachelayer.web.pages.options import ViewConfig, read_config
+from cachelayer.web.pages.records import PageRecords
 from cachelayer.web.pages.render import Render, ServerError, is_shared
+from cachelayer.web.pages.visitors import as_visitor
 
 _LOCAL_SHARE = 0.5
 _PASS_SECONDS, _MAX_PASSES = 5.0, 1000
@@ -72,7 +74,10 @@ class View:
         given = options.key, options.tags, options.policy.when
         identity = identify(view, name if options.name is None else options.name, given)
         self._arguments = Arguments(config, view, identity.name, is_bound)
-        self._advice = Advice(identity.name)
+        self._advice, self._records = (
+            Advice(self.engine, identity.name),
+            PageRecords(self.engine, identity.name),
+        )
         policy = options.policy_for(identity.name, borrows=True)
         self._policy = policy = replace(
             policy, ttl=attrgetter("ttl"), when=partial(is_not, None), catch=(*policy.catch, ServerError)
@@ -80,6 +85,7 @@ class View:
         needs_refresher = policy.is_refreshable or options.fallback
         self._refresher = _PageRefresher(self.engine, policy, options.stale) if needs_refresher else None
         meaning = options.version, config.rules.meaning, *(callable(each) or each for each in given)
+        meaning += config.compress, config.canonical
         fingerprint = *identity.fingerprint, freeze(meaning), release_of(self.engine.settings, view), "view"
         source = Source(identity.name, copy=False, compresses=True, local_share=_LOCAL_SHARE)
         self._keyspace = Keyspace(self.engine, source, policy, fingerprint, identity, options.shards)
@@ -110,8 +116,8 @@ class View:
         kwargs: dict[str, Any],
     ) -> Any:
         rules = adapter.rules = self.rules
-        headers, roles = rules.select_headers(adapter.headers)
         adapter.is_public = rules.public
+        headers, roles = await adapter.keyed_headers()
         if adapter.identity is not None:
             roles |= CREDENTIAL
         if adapter.unsupported:
@@ -122,10 +128,15 @@ class View:
             result = await adapter.call(partial(view, *args, **kwargs))
             is_read = adapter.method in ("GET", "HEAD")
             return self._bypass(adapter, result, "body" if is_read else "method", roles if is_read else 0)
+        if (unless := self._config.unless) and await adapter.run_blocking(partial(unless, adapter.request)):
+            result = await adapter.call(partial(view, *args, **kwargs))
+            return self._bypass(adapter, result, "unless", roles)
         query = adapter.query and canonical_query(adapter.query, rules.query_matcher(adapter.declared_query))
         given = self._arguments.named(args, kwargs)
         if transactions.watched:
             transactions.join_those_of(given.values())
+        if not roles & CREDENTIAL:
+            self._records.count(adapter.path, query)
         base, context = await self._keys.make(adapter, query, headers, given)
         key: Hashable = base
         dependencies: tuple[str, ...] = ()
@@ -137,9 +148,10 @@ class View:
                 run_view = partial(view, *args, **kwargs)
                 render = Render(self._config, adapter, run_view, query, incomparable(fields, context))
                 try:
-                    page = await self._obtain(runtime, adapter, key, given, render)
+                    with as_visitor(adapter, self._config.proxies):
+                        page = await self._obtain(runtime, adapter, key, given, render)
                 except (Overloaded, LoadTimeout) as refusal:
-                    return self._refuse(adapter, refusal)
+                    return await self._refuse(adapter, refusal)
                 if page is _FALLBACK:
                     return await self._fall_back(adapter, given, roles)
                 if page is None:
@@ -163,7 +175,8 @@ class View:
         self, runtime: Runtime, adapter: ViewAdapter, key: Hashable, given: Mapping[str, Any], render: Render
     ) -> Page | None:
         """Return None if this request has rendered a response that no other request may share."""
-        call = self._keyspace.call(key, key, None, self._arguments.tags(adapter, given))
+        names = [*self._arguments.tags(adapter, given), *self._records.names(adapter, render.query)]
+        call = self._keyspace.call(key, key, None, names)
         name = call.key
         page, now = None, self.engine.clock()
         try:
@@ -176,9 +189,11 @@ class View:
         except Exception as error:
             if not isinstance(error, ServerError) and (render.has_run or await is_shared(error, adapter)):
                 raise
-        if render.has_run and not render.has_failed and render.reason:
-            return None
-        return page if page or render.has_run else await self._render_apart(runtime, call, render)
+        if not (page or render.has_run):
+            page = await self._render_apart(runtime, call, render)
+        if render.has_run:
+            self._records.note_render(adapter, render.query, call, render.reason)
+        return None if render.has_run and not render.has_failed and render.reason else page
 
     async def _read(self, runtime: Runtime, call: Call, render: Render) -> Any:
         if self._refresher is None:
@@ -204,8 +219,17 @@ class View:
 
     def _answer(self, adapter: ViewAdapter, page: Page, status: str, roles: int, own: Render | None) -> Any:
         age = max(0, time.time() - page.created_at)
+        kept, body = page.headers, page.body
+        if roles & CREDENTIAL or page.is_personalized:
+            kept = page.private_headers
+        if (
+            page.gzipped
+            and self._may_compress(roles)
+            and encodings.accepts_gzip(adapter.header("accept-encoding"))
+        ):
+            kept, body = encodings.for_gzip(kept, len(page.gzipped)), page.gzipped
         headers: Any = [
-            *(page.private_headers if roles & CREDENTIAL else page.headers),
+            *kept,
             ("Age", str(int(age) + page.initial_age)),
             ("Cache-Status", _STALE if age > page.ttl and not own else status),
         ]
@@ -216,7 +240,11 @@ class View:
             ]
         if roles & VALIDATOR and page.status == 200 and responses.is_unchanged(headers, adapter):
             return adapter.build(304, responses.for_304(headers), b"", page.extras, response)
-        return adapter.build(page.status, headers, page.body, page.extras, response)
+        return adapter.build(page.status, headers, body, page.extras, response)
+
+    def _may_compress(self, roles: int) -> bool:
+        """A personal page is left to the app's own compression, which may pad it against BREACH."""
+        return self.rules.public or not roles & CREDENTIAL
 
     def _answer_alone(self, adapter: ViewAdapter, render: Render, roles: int) -> Any:
         if render.incomparable:
@@ -241,7 +269,7 @@ class View:
         status = "Cache-Status", "cachelayer; detail=fallback"
         return adapter.mark(result, [status, ("Cache-Control", "no-store"), *private])
 
-    def _refuse(self, adapter: ViewAdapter, refusal: Exception) -> Any:
+    async def _refuse(self, adapter: ViewAdapter, refusal: Exception) -> Any:
         self._source.bypassed["overloaded"] += 1
         headers = [
             ("Content-Type", "text/plain; charset=utf-8"),
@@ -249,4 +277,4 @@ class View:
             ("Cache-Control", "no-store"),
             ("Cache-Status", "cachelayer; detail=overloaded"),
         ]
-        return adapter.build(503, headers, b"This page is busy. Please try again in a moment.\n", (), None)
+        return await adapter.refuse(headers, b"This page is busy. Please try again in a moment.\n")
