@@ -2,7 +2,7 @@
 
 A load that has a permit may need another load to end: one that it calls, or one whose flight it has joined.
 If that one is queued behind it, neither ends. So a load that is waited for goes first, and may use the
-permits of the loads that are only waiting.
+permits of the loads that are only waiting. Among the other loads, fairness.py decides.
 """
 
 import asyncio
@@ -11,11 +11,16 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable
 from itertools import count
 
+from cachelayer.core.fairness import PROGRAM, Client, FairShares, identify
 from cachelayer.core.policy import ConcurrencyLimit
 from cachelayer.core.singleflight import Flight
 from cachelayer.errors import Overloaded
+from cachelayer.logs import OnceAMinute, log
 from cachelayer.runtime.load_context import Load, current_load
 from cachelayer.runtime.runtimes import Runtime, Signal
+
+_SPARE_THREADS = 0.25
+"""The part of a server's threads that crawlers may not wait in."""
 
 
 class Permit:
@@ -31,23 +36,34 @@ class Permit:
         self._bulkhead = bulkhead
         self.limits, self.flights, self.loop = limits, flights, loop
         self.parent, self.beneath_loop = current_load(), None if loop else asyncio._get_running_loop()
-        self.granted, self.ticket = Signal(), 0
+        self.answered, self.is_granted, self.ticket = Signal(), False, 0
+        self.client, self.threads, self.refusal = PROGRAM, 0, ""
 
     def ask(self, may_queue: bool = True) -> bool:
         """Return whether the load may run. If not, it is in the queue, or `Overloaded` is raised."""
-        if not self.granted.is_set:
+        if not self.is_granted:
+            self.client = identify.get()()
+            self.threads = self.client.threads
             self._bulkhead.enter(self, may_queue)
-        return self.granted.is_set
+            if self.refusal:
+                raise self._refused(self.refusal) if may_queue else Overloaded(self.refusal)
+        return self.is_granted
 
     async def wait(self, runtime: Runtime, load_timeout: float) -> None:
         """Half of the time is left for the load, which others may be waiting for."""
-        await runtime.wait(self.granted, load_timeout / 2)
-        if not self.granted.is_set:
-            raise Overloaded(f"a load waited {load_timeout / 2:g} s for {self.limits[0].owner} to have room")
+        await runtime.wait(self.answered, load_timeout / 2)
+        if not self.is_granted:
+            too_long = f"a load waited {load_timeout / 2:g} s for {self.limits[0].owner} to have room"
+            raise self._refused(self.refusal or too_long)
 
     def end(self) -> None:
         """Give the permit back, or leave the queue."""
         self._bulkhead.leave(self)
+
+    def _refused(self, why: str) -> Overloaded:
+        if self.client.is_crawler and self._bulkhead.logging.allows():  # No crawler will complain.
+            log.warning("crawlers are being refused: %s", why)
+        return Overloaded(why)
 
 
 class Bulkhead:
@@ -55,32 +71,39 @@ class Bulkhead:
         self._lock = threading.RLock()  # The collector may end an abandoned load while this is held.
         self._queue: dict[Permit, Hashable] = {}
         self._lines: dict[Hashable, dict[Permit, None]] = {}
-        """The queue again, by kind. Loads of a kind fare alike, so only the first of each is looked at."""
+        """The queue again, by kind. Loads of a kind fare alike, so the first shows whether any can run."""
         self._tickets = count()
         self._queued: Counter[ConcurrencyLimit] = Counter()
         self._holders: defaultdict[ConcurrencyLimit, set[Permit]] = defaultdict(set)
+        self._shares: FairShares[Permit] = FairShares()
+        self.logging = OnceAMinute()
 
     def enter(self, permit: Permit, may_queue: bool) -> None:
         with self._lock:
             permit.ticket = next(self._tickets)
             self._enqueue(permit)
             self._dispatch()
-            if permit.granted.is_set or self._held_up_by([permit]):
+            if permit.is_granted or self._held_up_by([permit]):
                 return
-            for limit in self._full(permit):
-                if self._queued[limit] > limit.max_queued or not may_queue:
-                    self._dequeue(permit)
-                    raise Overloaded(
-                        f"{limit.owner} is running max_concurrent={limit.permits} loads, "
-                        f"with max_queued={limit.max_queued} more waiting"
-                    )
+            full = self._full(permit)
+            if full and not may_queue:
+                return self._refuse(permit, _no_room(full[0]))
+            self._charge(permit)
+            if overfull := [limit for limit in full if self._queued[limit] > limit.max_queued]:
+                rivals = [
+                    other for other in self._visitors() if all(map(other.limits.__contains__, overfull))
+                ]
+                self._refuse(self._heaviest([*rivals, permit]) or permit, _no_room(overfull[0]))
+            elif permit.threads:
+                self._keep_threads_free(permit.threads)
 
     def leave(self, permit: Permit) -> None:
         with self._lock:
             self._dequeue(permit)
+            self._shares.remove(permit)
             for limit in permit.limits:
                 self._holders[limit].discard(permit)
-            permit.granted = Signal()
+            permit.answered, permit.is_granted, permit.refusal = Signal(), False, ""
             self._dispatch()
 
     def note_joiner(self, flight: Flight, joiner: Load) -> None:
@@ -92,6 +115,53 @@ class Bulkhead:
                 self._enqueue(permit)
             self._dispatch()
 
+    def note_visitor(self, flight: Flight, client: Client) -> None:
+        """A visitor begins to wait for another's flight, which then has the better of their two places."""
+        with self._lock:
+            flight.visitor = self._shares.lightest([flight.visitor or client, client])
+            for permit in self._visitors():
+                if (
+                    flight in permit.flights
+                    and self._shares.lightest([permit.client, client]) != permit.client
+                ):
+                    self._charge(permit)
+
+    def _charge(self, permit: Permit) -> None:
+        if joiners := [flight.visitor for flight in permit.flights if flight.visitor]:
+            permit.client = self._shares.lightest([permit.client, *joiners])
+        self._shares.add(permit, permit.client)
+
+    def _visitors(self) -> list[Permit]:
+        """The queued loads that can lose their place."""
+        return (
+            [each for each in list(self._queue) if each.client is not PROGRAM]
+            if self._shares.visitors
+            else []
+        )
+
+    def _heaviest(self, permits: list[Permit]) -> Permit | None:
+        """The latest load of the heaviest client, but no load that a running one waits for."""
+        permits.sort(key=lambda permit: (self._shares.weight(permit), permit.ticket), reverse=True)
+        return next((permit for permit in permits if not self._held_up_by([permit])), None)
+
+    def _keep_threads_free(self, threads: int) -> None:
+        """A request that finds no thread waits in the server, where no order of ours can help it."""
+        waiting = [permit for permit in self._visitors() if permit.threads]
+        running = {
+            permit for holders in self._holders.values() for permit in holders.copy() if permit.threads
+        }
+        if len(waiting) + len(running) > threads * (1 - _SPARE_THREADS):
+            heaviest = self._heaviest(waiting)
+            if heaviest and self._shares.is_crawling(heaviest):
+                owner = heaviest.limits[0].owner
+                self._refuse(heaviest, f"{owner} is busy, and few of the server's {threads} threads are free")
+
+    def _refuse(self, permit: Permit, why: str) -> None:
+        self._dequeue(permit)
+        self._shares.remove(permit)
+        permit.refusal = why
+        permit.answered.set()
+
     def _dispatch(self) -> None:
         """Start every queued load that can run."""
         if not self._queue:
@@ -102,9 +172,12 @@ class Bulkhead:
             )
         while permit := self._next():
             self._dequeue(permit)
+            self._shares.note_turn(permit)
+            self._shares.remove(permit)
             for limit in permit.limits:
                 self._holders[limit].add(permit)
-            permit.granted.set()
+            permit.is_granted = True
+            permit.answered.set()
 
     def _next(self) -> Permit | None:
         firsts = sorted((next(iter(line)) for line in self._lines.values()), key=lambda permit: permit.ticket)
@@ -112,9 +185,12 @@ class Bulkhead:
         for permit, held_up in needed.items():
             if all(self._may_borrow(limit, held_up) for limit in self._full(permit)):
                 return permit
-        return next((permit for permit in firsts if not self._full(permit)), None) or self._deadlocked(
-            list(needed)
-        )
+        if not (ready := [permit for permit in firsts if not self._full(permit)]):
+            return self._deadlocked(list(needed))
+        if not self._shares.visitors:
+            return ready[0]
+        rivals = [permit for first in ready for permit in self._lines[self._queue[first]]]
+        return min(rivals, key=lambda permit: (self._shares.rank(permit), permit.ticket))
 
     def _full(self, permit: Permit) -> list[ConcurrencyLimit]:
         return [limit for limit in permit.limits if len(self._holders[limit]) >= limit.permits]
@@ -154,7 +230,7 @@ class Bulkhead:
                     if holder.loop is permit.beneath_loop
                 )
         held = [load.permit for load in seen if isinstance(load.permit, Permit)]
-        found.update(permit for permit in held if permit.granted.is_set)
+        found.update(permit for permit in held if permit.is_granted)
         return found
 
     def _enqueue(self, permit: Permit) -> None:
@@ -171,6 +247,13 @@ class Bulkhead:
             if not self._lines[kind]:
                 del self._lines[kind]
             self._queued.subtract(permit.limits)
+
+
+def _no_room(limit: ConcurrencyLimit) -> str:
+    return (
+        f"{limit.owner} is running max_concurrent={limit.permits} loads, "
+        f"with max_queued={limit.max_queued} more waiting"
+    )
 
 
 def _waiting_for(load: Permit | Load) -> list[Load]:

@@ -21,6 +21,7 @@ from cachelayer.backend import Busy, Found, Granted, Refused, Store, Write
 from cachelayer.core.bulkhead import Permit
 from cachelayer.core.dependencies import last_sound_position
 from cachelayer.core.engine import Engine
+from cachelayer.core.fairness import PROGRAM, identify
 from cachelayer.core.loader import load_alone, run_loader
 from cachelayer.core.outcomes import (
     accept_hit,
@@ -83,7 +84,7 @@ async def read(engine: Engine, runtime: Runtime, call: Call, policy: Policy, loa
 
 async def obtain(engine: Engine, runtime: Runtime, call: Call, policy: Policy, loader: Loader) -> Outcome:
     arrived = next_ticket()
-    loop, give_up = runtime.loop(), None
+    loop, give_up, was_refused = runtime.loop(), None, False
     while True:
         mine = Flight(call, loop, policy.load_timeout)
         flight = engine.flights.join(mine) if engine.is_on else mine
@@ -98,17 +99,26 @@ async def obtain(engine: Engine, runtime: Runtime, call: Call, policy: Policy, l
             return await look_up(engine, runtime, call) or await load_alone(runtime, call, loader)
         if running and (outer := current_load()):
             engine.bulkhead.note_joiner(flight, outer)
+        client = identify.get()() if (policy.limit or engine.limit) and flight.since is None else PROGRAM
+        if client is not PROGRAM:
+            engine.bulkhead.note_visitor(flight, client)
         give_up = give_up or mine.deadline
         while not (flight.is_set or flight.is_stalled()):
             if (left := min(give_up, flight.deadline) - time.monotonic()) <= 0:
                 return _timed_out(call, policy)
             may_stall = flight.loop not in (None, loop)
             await runtime.wait(flight, min(left, _POLL_WITH_MESSAGES) if may_stall else left)
-        if flight.outcome and arrived < flight.outcome.checked:  # singleflight.py says why.
+        if client is not PROGRAM and not was_refused and _was_refused(flight):
+            was_refused = True  # That was the leader's answer. This visitor gets a try of its own.
+        elif flight.outcome and arrived < flight.outcome.checked:  # singleflight.py says why.
             call.source.coalesced += 1
             return await _with_own_writes(
                 engine, runtime, call, loader, own_copy(engine, call, flight.outcome)
             )
+
+
+def _was_refused(flight: Flight) -> bool:
+    return flight.since is None and bool(flight.outcome and isinstance(flight.outcome.error, Overloaded))
 
 
 async def _with_own_writes(

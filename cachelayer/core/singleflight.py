@@ -20,6 +20,7 @@ from math import inf
 from typing import Any
 
 from cachelayer.backend import Slot, reaches
+from cachelayer.core.fairness import Client
 from cachelayer.core.freshness import Age
 from cachelayer.local.entries import Entry
 from cachelayer.runtime.load_context import PRIVATE, UNKNOWN, Load, current_load
@@ -61,7 +62,18 @@ class Outcome:
 class Flight(Signal):
     """Set when it ends. One that ends without an outcome was abandoned, and a joiner takes over."""
 
-    __slots__ = ("claimed", "deadline", "joined_by", "loop", "outcome", "retry", "since", "slot", "thread")
+    __slots__ = (
+        "claimed",
+        "deadline",
+        "joined_by",
+        "loop",
+        "outcome",
+        "retry",
+        "since",
+        "slot",
+        "thread",
+        "visitor",
+    )
 
     def __init__(self, slot: Slot, loop: asyncio.AbstractEventLoop | None, timeout: float) -> None:
         self.is_set = False
@@ -74,6 +86,8 @@ class Flight(Signal):
         """The ticket from before the lease was asked for."""
         self.outcome: Outcome | None = None
         self.joined_by: tuple[Load, ...] = ()
+        self.visitor: Client | None = None
+        """The lightest of the visitors who have joined it, if a limit applies."""
         self.since: int | None = None
         """While the loader runs, the position at which it began."""
         self.retry: Signal | None = None

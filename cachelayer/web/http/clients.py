@@ -43,7 +43,7 @@ class Proxies:
             ) from None
         self._trusts_unix, self._has_warned = _UNIX in names, bool(names)
 
-    def client(self, peer: object, forwarded_for: str | None) -> str:
+    def client(self, peer: object, forwarded_for: str | None, shared: str = "its rate limit") -> str:
         """Each proxy appends its own peer, so the list is true from the right up to an untrusted address."""
         known = _parse(peer[:64]) if isinstance(peer, str) else None
         if forwarded_for:
@@ -54,7 +54,7 @@ class Proxies:
             ):
                 self._has_warned = True
                 log.warning(
-                    "requests seem to come through a proxy, and share its rate limit: see trusted_proxies"
+                    "requests seem to come through a proxy, and share %s: see trusted_proxies", shared
                 )
             for hop in reversed(forwarded_for.replace("\n", ",").rsplit(",", _MOST_HOPS)):
                 is_trusted = (
