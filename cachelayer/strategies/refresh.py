@@ -59,8 +59,10 @@ class Schedule:
 class Refresher:
     """The reads of one function or view that has any of these options."""
 
-    def __init__(self, engine: Engine, policy: Policy, stale: StalePolicy) -> None:
+    def __init__(self, engine: Engine, policy: Policy, stale: StalePolicy, detaches: bool = False) -> None:
+        """`detaches` says that the background loader borrows nothing, even if the caller's loader does."""
         self._engine, self._policy, self._stale = engine, policy, stale
+        self._is_inline = policy.borrows and not detaches
         # A refresh has no caller to outlive: it runs in the background already, or in its caller.
         self._waiting_policy = replace(policy, borrows=True, refreshes=True)
         self._declining_policy = replace(self._waiting_policy, waits=False)
@@ -117,7 +119,7 @@ class Refresher:
         mine, policy = Job(call), self._declining_policy if may_serve_stale else self._waiting_policy
         job, is_inline = self._join(mine, call), False
         if job is mine:
-            is_inline = background.was_cut_short(mine) or self._policy.borrows
+            is_inline = background.was_cut_short(mine) or self._is_inline
             try:
                 if not is_inline:
                     flow = self._refresh_in_scope(

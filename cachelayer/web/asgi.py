@@ -4,9 +4,13 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Unpack
 
 from cachelayer.cache import Cache
+from cachelayer.core.policy import Ttl
 from cachelayer.traffic import Place, RateLimiter, WaitingRoom
-from cachelayer.web.http.adapter import Headers, RequestAdapter, ResponseParts
+from cachelayer.web.front.asgi import AsgiAdapter, encoded
+from cachelayer.web.front.policy import FrontPolicy
+from cachelayer.web.http.adapter import RequestAdapter, ResponseParts
 from cachelayer.web.http.clients import id_of
+from cachelayer.web.http.key_rules import BODY, CREDENTIAL
 from cachelayer.web.http.responses import with_added
 from cachelayer.web.http.scope import header_in
 from cachelayer.web.middleware.limits import AnyRules, LimitOptions
@@ -14,10 +18,13 @@ from cachelayer.web.middleware.policy import MiddlewarePolicy
 from cachelayer.web.middleware.rate_limit import RateLimitPolicy
 from cachelayer.web.middleware.routes import route_of
 from cachelayer.web.middleware.waiting_room import WaitingRoomPolicy
+from cachelayer.web.pages.options import ViewOptions
+from cachelayer.web.pages.view import HIT
 
-__all__ = ["RateLimitMiddleware", "WaitingRoomMiddleware"]
+__all__ = ["CacheMiddleware", "RateLimitMiddleware", "WaitingRoomMiddleware"]
 
 App = Callable[[Any, Any, Any], Awaitable[None]]
+_HIT = b"cache-status", HIT.encode()
 
 
 class _Adapter(RequestAdapter):
@@ -54,7 +61,7 @@ class _Middleware:
             return await self.app(scope, receive, send)
         if isinstance(result, ResponseParts):
             await send(
-                {"type": "http.response.start", "status": result.status, "headers": _encoded(result.headers)}
+                {"type": "http.response.start", "status": result.status, "headers": encoded(result.headers)}
             )
             return await send({"type": "http.response.body", "body": result.body})  # type: ignore[no-any-return]
 
@@ -64,7 +71,7 @@ class _Middleware:
                     (name.decode("latin-1"), value.decode("latin-1"))
                     for name, value in message.get("headers", ())
                 ]
-                message = {**message, "headers": _encoded(with_added(own, result))}
+                message = {**message, "headers": encoded(with_added(own, result))}
             await send(message)
 
         try:
@@ -141,5 +148,74 @@ class WaitingRoomMiddleware(_Middleware):
         super().__init__(app, WaitingRoomPolicy(room, secret, exempt, page))
 
 
-def _encoded(headers: Headers) -> list[tuple[bytes, bytes]]:
-    return [(name.lower().encode("latin-1"), value.encode("latin-1")) for name, value in headers]
+class CacheMiddleware:
+    """Serves whole pages to anonymous visitors without running the app, as a CDN would.
+
+    A request with credentials passes through untouched. Any cookie or header that the cache doesn't know
+    counts as one. Make this the outermost middleware, apart from rate limits and the waiting room.
+
+    Args:
+        app: The ASGI app.
+        cache: The cache that keeps the pages.
+        ttl: How long a page is fresh: seconds, text such as `"10m"`, or a function of the response.
+        paths: The pages to cache, such as `["/", "/agency/*"]`. Each must be the same for every anonymous
+            visitor, because none of the app's checks run on a hit.
+        exclude: Paths among those that are never cached.
+        **options: Those of `cached_view`. Their functions take the ASGI scope as `request`.
+
+    Raises:
+        ConfigError: `paths` is missing, or an option is invalid.
+    """
+
+    def __init__(
+        self,
+        app: App,
+        cache: Cache,
+        ttl: Ttl,
+        *,
+        paths: Iterable[str] | None = None,
+        exclude: Iterable[str] = (),
+        **options: Unpack[ViewOptions],
+    ) -> None:
+        self.app, self._policy = app, FrontPolicy(app, cache, ttl, paths, exclude, options)
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        if scope["type"] != "http" or (method := scope["method"]) not in ("GET", "HEAD"):
+            return await self.app(scope, receive, send)
+        policy, get = self._policy, scope.get
+        headers, roles = policy.rules.select_headers(scope["headers"])
+        signature = None
+        if roles & BODY:
+            reason = "body"
+        elif roles & CREDENTIAL or (("user" in scope or get("extensions")) and _is_identified(scope)):
+            reason = "credentials"
+        elif policy.unless and policy.unless(scope):
+            reason = "unless"
+        else:
+            url = get("scheme"), get("root_path"), scope["path"], get("raw_path"), scope["query_string"]
+            signature = url, headers, roles, policy.scope and policy.scope()
+            if hit := policy.hit(signature):
+                shortcut, body, age = hit
+                headers = [*shortcut.headers, (b"age", b"%d" % age), _HIT]  # type: ignore[assignment]
+                await send({"type": "http.response.start", "status": shortcut.status, "headers": headers})
+                return await send({"type": "http.response.body", "body": body if method == "GET" else b""})  # type: ignore[no-any-return]
+        route = policy.route_for(scope["path"].removeprefix(get("root_path") or ""), scope)
+        if route is None or signature is None:
+            if route:
+                route.note_passed(reason)
+            return await self.app(scope, receive, send)
+        adapter = AsgiAdapter(scope, receive, self.app, policy.max_body)
+        try:
+            await adapter.send(
+                await policy.serve(policy.engine.asyncio, route, adapter, signature, roles), send
+            )
+        finally:
+            adapter.abandon()
+
+
+def _is_identified(scope: Any) -> bool:
+    """By middleware further out, or by a client certificate."""
+    tls, user = (scope.get("extensions") or {}).get("tls", {}), scope.get("user")
+    return bool(
+        tls.get("client_cert_chain") or (user is not None and getattr(user, "is_authenticated", True))
+    )

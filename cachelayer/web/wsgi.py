@@ -7,23 +7,31 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from cachelayer.backend import run
 from cachelayer.cache import Cache
+from cachelayer.core.policy import Ttl
 from cachelayer.traffic import Place, RateLimiter, WaitingRoom
+from cachelayer.web.front.policy import FrontPolicy
+from cachelayer.web.front.wsgi import WsgiAdapter, decoded
 from cachelayer.web.http.adapter import RequestAdapter, ResponseParts
 from cachelayer.web.http.environ import header_in
+from cachelayer.web.http.key_rules import BODY, CREDENTIAL
 from cachelayer.web.http.responses import with_added
 from cachelayer.web.middleware.limits import AnyRules, LimitOptions
 from cachelayer.web.middleware.policy import MiddlewarePolicy
 from cachelayer.web.middleware.rate_limit import RateLimitPolicy
 from cachelayer.web.middleware.routes import route_of
 from cachelayer.web.middleware.waiting_room import WaitingRoomPolicy
+from cachelayer.web.pages.options import ViewOptions
+from cachelayer.web.pages.view import HIT
 
-__all__ = ["RateLimitMiddleware", "WaitingRoomMiddleware"]
+__all__ = ["CacheMiddleware", "RateLimitMiddleware", "WaitingRoomMiddleware"]
+
+_HIT = "Cache-Status", HIT
 
 
 class _Adapter(RequestAdapter):
     def __init__(self, environ: WSGIEnvironment, app: WSGIApplication) -> None:
         self.request, self._app, self.is_secure = environ, app, environ.get("wsgi.url_scheme") == "https"
-        self.path = environ.get("PATH_INFO", "").encode("latin-1", "replace").decode(errors="replace")
+        self.path = decoded(environ.get("PATH_INFO", ""))
 
     def header(self, name: str) -> str | None:
         return header_in(self.request, name)
@@ -151,3 +159,64 @@ class WaitingRoomMiddleware(_Middleware):
         page: Callable[[Place], str] | None = None,
     ) -> None:
         super().__init__(app, WaitingRoomPolicy(room, secret, exempt, page))
+
+
+class CacheMiddleware:
+    """Serves whole pages to anonymous visitors without running the app, as a CDN would.
+
+    A request with credentials passes through untouched. Any cookie or header that the cache doesn't know
+    counts as one. Make this the outermost middleware, apart from rate limits and the waiting room.
+
+    Args:
+        app: The WSGI app.
+        cache: The cache that keeps the pages.
+        ttl: How long a page is fresh: seconds, text such as `"10m"`, or a function of the response.
+        paths: The pages to cache, such as `["/", "/agency/*"]`. Each must be the same for every anonymous
+            visitor, because none of the app's checks run on a hit.
+        exclude: Paths among those that are never cached.
+        **options: Those of `cached_view`. Their functions take the WSGI environment as `request`.
+
+    Raises:
+        ConfigError: `paths` is missing, or an option is invalid.
+    """
+
+    def __init__(
+        self,
+        app: WSGIApplication,
+        cache: Cache,
+        ttl: Ttl,
+        *,
+        paths: Iterable[str] | None = None,
+        exclude: Iterable[str] = (),
+        **options: Unpack[ViewOptions],
+    ) -> None:
+        self.app, self._policy = app, FrontPolicy(app, cache, ttl, paths, exclude, options)
+
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        if (method := environ["REQUEST_METHOD"]) not in ("GET", "HEAD"):
+            return self.app(environ, start_response)
+        policy, get = self._policy, environ.get
+        headers, roles = policy.rules.select_headers(environ.items())
+        signature = None
+        if roles & (BODY | CREDENTIAL):
+            reason = "body" if roles & BODY else "credentials"
+        elif policy.unless and policy.unless(environ):
+            reason = "unless"
+        else:
+            url = get("wsgi.url_scheme"), get("SCRIPT_NAME"), get("PATH_INFO"), get("QUERY_STRING")
+            signature = url, headers, roles, policy.scope and policy.scope()
+            if hit := policy.hit(signature):
+                shortcut, body, age = hit
+                start_response(shortcut.status, [*shortcut.headers, ("Age", str(age)), _HIT])
+                return [body] if method == "GET" else []
+        route = policy.route_for(decoded(get("PATH_INFO") or "/"), environ)
+        if route is None or signature is None:
+            if route:
+                route.note_passed(reason)
+            return self.app(environ, start_response)
+        adapter = WsgiAdapter(environ, self.app, policy.max_body)
+        try:
+            response = run(policy.serve(policy.engine.blocking, route, adapter, signature, roles))
+            return adapter.send(response, start_response)
+        finally:
+            adapter.abandon()

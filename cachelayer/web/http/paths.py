@@ -27,8 +27,8 @@ def _compile(patterns: list[str], option: str) -> re.Pattern[str]:
     for pattern in patterns:
         if not pattern.startswith(("/", "*")) or re.search(r"[?#{}<>]|\$$", pattern):
             raise ConfigError(
-                f"{option} can't read {pattern!r}: give a path with no query, in which * stands for any text, "
-                "such as '/agency/*'"
+                f"{option} can't read {pattern!r}: give a path with no query, in which * stands for any "
+                "text, such as '/agency/*'"
             )
     return re.compile("|".join(f"({_expression(each)})" for each in patterns) or "(?!)", re.DOTALL)
 

@@ -26,7 +26,10 @@ _WITH_304 = {
     "vary",
 }
 
-is_for_one_request = re.compile(r"(x-)?rate-?limit.*|date|age|cache-status", re.IGNORECASE).fullmatch
+is_for_one_request = re.compile(
+    r"(x-)?(rate-?limit.*|request-id|correlation-id)|date|age|cache-status|traceparent|traceresponse",
+    re.IGNORECASE,
+).fullmatch
 overrides_private = re.compile(
     r".+-cache-control|surrogate-control|edge-control|x-accel-expires", re.IGNORECASE
 ).fullmatch
@@ -105,6 +108,8 @@ def why_not_kept(parts: ResponseParts, max_body: int, may_go_stale: bool) -> str
         return f"status-{status}"
     if life <= 0:
         return "expired"
+    if any("'nonce-" in policy for policy in values(headers, "content-security-policy")):
+        return "nonce"
     if "*" in varies_on(headers):
         return "vary"
     return "too-large" if len(body) > max_body else None

@@ -30,7 +30,7 @@ class Render:
         query: str,
         incomparable: Mapping[str, object],
     ) -> None:
-        self._config, self._adapter, self._view, self.query = config, adapter, view, query
+        self._config, self.adapter, self._view, self.query = config, adapter, view, query
         self.incomparable = dict(incomparable)
         """Values that the response may depend on, but that have no fingerprint."""
         self.has_run = self.has_failed = False
@@ -46,7 +46,7 @@ class Render:
         return self._run if runtime.loop() else lambda: run(self._run())
 
     async def _run(self) -> Page | None:
-        adapter, self.has_run, self.has_failed = self._adapter, True, True
+        adapter, self.has_run, self.has_failed = self.adapter, True, True
         self.response = self.raised = None
         tracker = Tracker(self._config.rules, self.query, self._note_read)
         with untracked():  # Otherwise every page would depend on the cached session of its first visitor.
@@ -81,9 +81,9 @@ class Render:
         return page
 
     def _note_read(self, dependency: str) -> None:
-        if not self._adapter.is_slow(dependency):
+        if not self.adapter.is_slow(dependency):
             with untracked():
-                self._adapter.dependency_fingerprint(dependency)
+                self.adapter.dependency_fingerprint(dependency)
 
     def _refuse(self, reason: str, status: int) -> None:
         self.reason, self.has_failed = reason, status >= 500
@@ -96,7 +96,7 @@ class Render:
             if name != "cookie" or is_public:
                 tracker.ask_for_header(name)
         self.passed_on = [header for header in parts.headers if responses.is_for_one_request(header[0])]
-        headers = responses.kept_headers(parts, self._adapter.path, self._canonical_query(tracker))
+        headers = responses.kept_headers(parts, self.adapter.path, self._canonical_query(tracker))
         gzipped = encodings.gzipped(parts) if self._compresses(parts) else None
         if gzipped:
             headers = encodings.varying(headers)
@@ -130,10 +130,10 @@ class Render:
 
     def _compresses(self, parts: ResponseParts) -> bool:
         compress = self._config.compress
-        return not parts.is_personalized and (self._adapter.compresses() if compress is None else compress)
+        return not parts.is_personalized and (self.adapter.compresses() if compress is None else compress)
 
     async def _dependencies(self, tracker: Tracker) -> tuple[tuple[str, ...], bytes]:
-        adapter = self._adapter
+        adapter = self.adapter
         dependencies = tuple(sorted({*tracker.read, *(adapter.lazy.dependencies() if adapter.lazy else ())}))
         with untracked():
             digest = await adapter.digest_of(dependencies)

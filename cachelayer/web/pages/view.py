@@ -17,7 +17,7 @@ from cachelayer.cache import Cache
 from cachelayer.core.freshness import RefreshableCall
 from cachelayer.core.invalidation import invalidate
 from cachelayer.core.outcomes import deliver
-from cachelayer.core.policy import Ttl
+from cachelayer.core.policy import ConcurrencyLimit, Ttl
 from cachelayer.core.read_through import read
 from cachelayer.core.reload import load_apart
 from cachelayer.core.singleflight import Outcome
@@ -48,7 +48,7 @@ from cachelayer.web.pages.visitors import as_visitor
 
 _LOCAL_SHARE = 0.5
 _PASS_SECONDS, _MAX_PASSES = 5.0, 1000
-_HIT, _STALE = "cachelayer; hit", "cachelayer; hit; detail=stale"
+HIT, _STALE = "cachelayer; hit", "cachelayer; hit; detail=stale"
 _MISS, _COLLAPSED = "cachelayer; fwd=miss", "cachelayer; fwd=miss; collapsed"
 _FALLBACK: Any = object()
 
@@ -68,33 +68,45 @@ class _PageRefresher(Refresher):
 
 
 class View:
+    _refreshes_behind = False
+    """Whether `_background_loader` can render a page after its request has ended."""
+
     def __init__(self, config: ViewConfig, view: Callable[..., Any], name: str, is_bound: bool) -> None:
         options, self._config, self.engine, self.rules = config.options, config, config.engine, config.rules
         # The URL and the app are in the key, so unlike functions, two views may share a name.
         given = options.key, options.tags, options.policy.when
         identity = identify(view, name if options.name is None else options.name, given)
         self._arguments = Arguments(config, view, identity.name, is_bound)
-        self._advice, self._records = (
-            Advice(self.engine, identity.name),
-            PageRecords(self.engine, identity.name),
-        )
+        self._advice = Advice(self.engine, identity.name)
+        self._records = PageRecords(self.engine, identity.name)
         policy = options.policy_for(identity.name, borrows=True)
+        policy = replace(policy, limit=self._concurrency_limit(policy.limit))
         self._policy = policy = replace(
             policy, ttl=attrgetter("ttl"), when=partial(is_not, None), catch=(*policy.catch, ServerError)
         )
-        needs_refresher = policy.is_refreshable or options.fallback
-        self._refresher = _PageRefresher(self.engine, policy, options.stale) if needs_refresher else None
+        self._refresher = None
+        if policy.is_refreshable or options.fallback:
+            self._refresher = _PageRefresher(self.engine, policy, options.stale, self._refreshes_behind)
         meaning = options.version, config.rules.meaning, *(callable(each) or each for each in given)
         meaning += config.compress, config.canonical
-        fingerprint = *identity.fingerprint, freeze(meaning), release_of(self.engine.settings, view), "view"
+        fingerprint = *identity.fingerprint, freeze(meaning), self._release(view), "view"
         source = Source(identity.name, copy=False, compresses=True, local_share=_LOCAL_SHARE)
         self._keyspace = Keyspace(self.engine, source, policy, fingerprint, identity, options.shards)
         self._source = self._keyspace.source
-        entries = id(self.engine), identity.name, self._keyspace.variant
-        apps = Apps(view, identity.name, entries, reads_templates=self.engine.settings.version is None)
-        self._keys = PageKeys(config, self._arguments, apps)
+        self._keys = self._make_keys(view, identity.name)
         self._passes: dict[bytes, float] = {}
         """Hit-for-pass: these keys recently gave no page, so requests don't wait for each other's render."""
+
+    def _concurrency_limit(self, own: ConcurrencyLimit | None) -> ConcurrencyLimit | None:
+        return own
+
+    def _release(self, view: Callable[..., Any]) -> str:
+        return release_of(self.engine.settings, view)
+
+    def _make_keys(self, view: Callable[..., Any], name: str) -> PageKeys:
+        entries = id(self.engine), name, self._keyspace.variant
+        apps = Apps(view, name, entries, reads_templates=self.engine.settings.version is None)
+        return PageKeys(self._config, self._arguments, apps)
 
     def extras(self, is_async: bool) -> dict[str, Callable[..., Any]]:
         engine = self.engine
@@ -136,13 +148,13 @@ class View:
         if transactions.watched:
             transactions.join_those_of(given.values())
         if not roles & CREDENTIAL:
-            self._records.count(adapter.path, query)
+            self._records.count(adapter.path)
         base, context = await self._keys.make(adapter, query, headers, given)
         key: Hashable = base
         dependencies: tuple[str, ...] = ()
         while True:
             if entry := self.engine.local.hit(self._source, key):
-                page, status = entry.value, _HIT
+                page, status = entry.value, HIT
             else:
                 began, fields = time.time(), PageKey(*base)
                 run_view = partial(view, *args, **kwargs)
@@ -160,16 +172,20 @@ class View:
                     parts = self._keys.by_name(adapter, fields, context, given, dependencies)
                     self._advice.note_render((id(adapter.app), adapter.base_key, query), headers, *parts)
                     return self._answer(adapter, page, _MISS, roles, render)
-                status = _COLLAPSED if page.created_at > began else _HIT
+                status = _COLLAPSED if page.created_at > began else HIT
             if (
                 not page.dependencies
                 or set(page.dependencies) <= set(dependencies)
                 or await adapter.digest_of(page.dependencies) == page.dependencies_digest
             ):
-                self._advice.has_hit = True
+                self._note_hit(adapter, page, None if dependencies or page.dependencies else key)
                 return self._answer(adapter, page, status, roles, None)
             dependencies = tuple(sorted({*dependencies, *page.dependencies}))
             key = base, dependencies, await adapter.digest_of(dependencies)
+
+    def _note_hit(self, adapter: ViewAdapter, page: Page, key: Hashable) -> None:
+        """`key` is None unless it alone leads to the page."""
+        self._advice.has_hit = True
 
     async def _obtain(
         self, runtime: Runtime, adapter: ViewAdapter, key: Hashable, given: Mapping[str, Any], render: Render
@@ -199,7 +215,11 @@ class View:
         if self._refresher is None:
             return await read(self.engine, runtime, call, self._policy, render.loader(runtime))
         loader, fallback = render.loader(runtime), self._config.options.fallback and (lambda: _FALLBACK)
-        return await self._refresher.read(runtime, call, loader, lambda: loader, fallback)
+        behind = partial(self._background_loader, runtime, render)
+        return await self._refresher.read(runtime, call, loader, behind, fallback)
+
+    def _background_loader(self, runtime: Runtime, render: Render) -> Callable[[], Any]:
+        return render.loader(runtime)
 
     async def _render_apart(self, runtime: Runtime, call: Call, render: Render) -> Any:
         try:
@@ -255,6 +275,8 @@ class View:
         return self._bypass(adapter, render.response, render.reason, roles)
 
     def _bypass(self, adapter: ViewAdapter, result: Any, reason: str, roles: int) -> Any:
+        if reason in ("unsupported-framework", "body", "unless"):
+            self._records.note_render(adapter, adapter.query, None, reason)
         if reason not in self._source.bypassed:
             self._advice.note_first(reason)
         self._source.bypassed[reason] += 1

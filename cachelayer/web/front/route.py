@@ -1,0 +1,93 @@
+"""The pages of one route: `cached_view`'s policy, with the whole app as the view."""
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from cachelayer.core.policy import ConcurrencyLimit
+from cachelayer.runtime.runtimes import Runtime
+from cachelayer.serialization.scopes import frozen_scope
+from cachelayer.web.front.adapter import FrontAdapter
+from cachelayer.web.http.adapter import ViewAdapter
+from cachelayer.web.http.key_rules import Pairs
+from cachelayer.web.http.responses import Page
+from cachelayer.web.pages.apps import Apps
+from cachelayer.web.pages.context import ContextValue
+from cachelayer.web.pages.keys import PageKeys
+from cachelayer.web.pages.options import ViewConfig
+from cachelayer.web.pages.render import Render
+from cachelayer.web.pages.view import View
+
+
+class _FrontKeys(PageKeys):
+    """Out here, a context variable can only be a leftover of the thread's last request."""
+
+    def __init__(self, config: ViewConfig, apps: Apps) -> None:
+        self._apps, self._scope = apps, frozen_scope(config.engine.settings.scope.of_results)
+
+    async def make(
+        self, adapter: ViewAdapter, query: str, headers: Pairs, given: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], list[ContextValue]]:
+        scope = self._scope and self._scope()
+        return (adapter.base_key, query, headers, (), (), self._apps.key(adapter), scope), []
+
+    def by_name(self, *_: Any) -> tuple[dict[str, Hashable], dict[str, object]]:
+        return {}, {}
+
+
+class RoutePages(View):
+    _refreshes_behind = True
+
+    def __init__(self, config: ViewConfig, name: str, apps: Apps, limit: ConcurrencyLimit | None) -> None:
+        self._apps, self._limit = apps, limit
+        super().__init__(config, whole_app, name, is_bound=False)
+        self.count = self._records.count
+
+    def local_page(self, key: Hashable) -> Page | None:
+        entry = self.engine.local.hit(self._source, key)
+        return entry.value if entry else None
+
+    def note_passed(self, reason: str) -> None:
+        self._source.bypassed[reason] += 1
+
+    def _concurrency_limit(self, own: ConcurrencyLimit | None) -> ConcurrencyLimit | None:
+        return self._limit
+
+    def _release(self, view: Callable[..., Any]) -> str:
+        return ""  # The app's key has it.
+
+    def _make_keys(self, view: Callable[..., Any], name: str) -> PageKeys:
+        return _FrontKeys(self._config, self._apps)
+
+    def _may_compress(self, roles: int) -> bool:
+        return True
+
+    def _note_hit(self, adapter: ViewAdapter, page: Page, key: Hashable) -> None:
+        super()._note_hit(adapter, page, key)
+        assert isinstance(adapter, FrontAdapter)
+        if adapter.on_hit and key:
+            adapter.on_hit(key, page)
+
+    def _background_loader(self, runtime: Runtime, render: Render) -> Callable[[], Any]:
+        assert isinstance(render.adapter, FrontAdapter)
+        adapter = render.adapter.detached()
+        adapter.rules = render.adapter.rules
+        loader = Render(self._config, adapter, whole_app, render.query, {}).loader(runtime)
+
+        def blocking() -> Any:
+            try:
+                return loader()
+            finally:
+                adapter.abandon()
+
+        async def awaited() -> Any:
+            try:
+                return await loader()
+            finally:
+                adapter.abandon()
+
+        return awaited if inspect.iscoroutinefunction(loader) else blocking
+
+
+def whole_app() -> None:
+    """Stands for the view. The adapter runs the app."""

@@ -1,0 +1,429 @@
+"""`CacheMiddleware` in front of an ASGI or a WSGI app."""
+
+import asyncio
+import gzip
+import threading
+from types import SimpleNamespace
+from wsgiref.validate import validator
+
+import flask
+import pytest
+from fastapi import BackgroundTasks, FastAPI, Request
+from fastapi.middleware.gzip import GZipMiddleware
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import PlainTextResponse, StreamingResponse
+
+from cachelayer import ConfigError, add_tags
+from cachelayer.testing import Clock
+from cachelayer.web import asgi, wsgi
+from cachelayer.web.front import asgi as exchanges
+from cachelayer_conformance.races import Gate, eventually, joiners, queued, refreshes_end, start
+
+HIT, MISS = "cachelayer; hit", "cachelayer; fwd=miss"
+LONG = "a row of a table\n" * 200
+CHROME = "text/html,application/xhtml+xml,application/xml;q=0.9,image/avif,image/webp,*/*;q=0.8"
+FIREFOX = "text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8"
+
+
+class Site:
+    """`view` gets what the app sees of a request, and returns a body, or a body, a status and headers."""
+
+    def __init__(self, is_asgi, cache, browse):
+        self.is_asgi, self.cache, self._browse = is_asgi, cache, browse
+        self.seen, self.view = [], lambda seen: f"render {len(self.seen)}"
+        self.app = self._fastapi() if is_asgi else self._flask()
+
+    def _answer(self, **request):
+        self.seen.append(seen := SimpleNamespace(**request))
+        result = self.view(seen)
+        return result if isinstance(result, tuple) else (result, 200, {})
+
+    def _fastapi(self):
+        async def page(request: Request):
+            seen = {"method": request.method, "query": request.url.query, "headers": dict(request.headers)}
+            body, *rest = await run_in_threadpool(lambda: self._answer(**seen))
+            return (PlainTextResponse if isinstance(body, str | bytes) else StreamingResponse)(body, *rest)
+
+        app = FastAPI()
+        for route in ("/page/{number}", "/other"):
+            app.add_api_route(route, page, methods=["GET", "HEAD", "POST"])
+        return app
+
+    def _flask(self):
+        def page(**_):
+            request = flask.request
+            headers = {name.lower(): value for name, value in request.headers}
+            return self._answer(method=request.method, query=request.query_string.decode(), headers=headers)
+
+        app = flask.Flask(__name__)
+        for route in ("/page/<number>", "/other"):
+            app.add_url_rule(route, route, page, methods=["GET", "POST"])
+        return app
+
+    def wrap(self, app=None, ttl=60, **options):
+        kind = asgi if self.is_asgi else wsgi
+        self.front = kind.CacheMiddleware(app or self.app, self.cache, ttl, **{"paths": ["/*"], **options})
+        self.get = self._browse(self.front, self.is_asgi)
+        return self.get
+
+    def statuses(self, *args, **kwargs):
+        """The third request takes the shortcut that the second has made."""
+        return [self.get(*args, **kwargs).headers.get("cache-status") for _ in range(3)]
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture(params=[True, False], ids=["asgi", "wsgi"])
+def site(request, open_cache, clock, browse):
+    return Site(request.param, open_cache("memory://", clock=clock, jitter=0), browse)
+
+
+def test_a_hit_is_the_same_by_either_way_and_skips_the_app(site):
+    site.view = lambda seen: ("é", 200, {"X-Own": "1", "X-Request-ID": str(len(site.seen))})
+    get = site.wrap()
+    first, second, third = get(), get(), get()
+    assert (first.headers["cache-status"], first.headers["x-request-id"]) == (MISS, "1")
+    assert (second.text, second.headers["x-own"], second.headers.get("x-request-id")) == ("é", "1", None)
+    assert {**second.headers, "age": 0} == {**third.headers, "age": 0} and third.text == "é"
+    heads = [get(method="HEAD"), get("/other", method="HEAD")]
+    assert [(each.content, each.headers["content-length"]) for each in heads] == [(b"", "2")] * 2
+    assert get("/other").text == "é" and [seen.method for seen in site.seen] == ["GET", "GET"]
+    for _ in range(3):
+        assert get(headers={"If-None-Match": first.headers["etag"]}).status_code == 304
+    assert get(headers={"If-None-Match": '"other"'}).status_code == 200
+
+
+def test_only_listed_paths_are_cached(site):
+    site.wrap(paths=["/page/*", "/ot*r"], exclude=["/page/7*"])
+    assert site.statuses("/page/1") == site.statuses("/other") == [MISS, HIT, HIT]
+    for path in ("/page/7", "/page/%37x", "/elsewhere", "/page/%2E%2E/secret"):
+        assert site.statuses(path) == [None] * 3
+    assert site.statuses(method="POST") == site.statuses(content=b"a body") == [None] * 3
+    route = "page:/page/{number}" if site.is_asgi else "page:/page/<number>"
+    stats = site.cache.stats().functions
+    assert (stats[route].loads, stats[route].local_hits, stats["page:/other"].loads) == (1, 2, 1)
+
+
+@pytest.mark.parametrize(
+    "credentials",
+    [{"Cookie": "_ga=1; sessionid=a"}, {"Cookie": '_ga="a\\"; b'}, {"Authorization": "a"}, {"X-Key": "a"}],
+)
+@pytest.mark.parametrize("options", [{}, {"public": True}, {"vary": ["Authorization", "Cookie"]}])
+def test_a_request_with_credentials_passes_through_untouched(site, credentials, options):
+    site.wrap(**options)
+    site.statuses()
+    assert site.statuses("/page/1?utm_source=x", {**credentials, "If-None-Match": "*"}) == [None] * 3
+    [(name, value)], last = credentials.items(), site.seen[-1]
+    assert (last.headers[name.lower()], last.headers["if-none-match"]) == (value, "*")
+    assert (last.query, site.get().text) == ("utm_source=x", "render 1")
+    assert site.cache.stats().bypassed == {"credentials": 3}
+
+
+def test_a_user_whom_the_server_or_outer_middleware_has_identified_passes_through(site, browse):
+    site.wrap()
+    site.statuses()
+
+    def app(request, *rest):
+        return site.front({**request, "user" if site.is_asgi else "REMOTE_USER": "alice"}, *rest)
+
+    assert browse(app, site.is_asgi)().text == "render 2"
+
+
+def test_browsers_share_a_page_that_is_rendered_without_their_cookies(site):
+    get = site.wrap()
+    for number, accept in enumerate([CHROME, FIREFOX, CHROME]):
+        address = f"192.0.2.{number}"
+        headers = {"Accept": accept, "Cookie": f"_ga={number}", "User-Agent": accept}
+        headers |= {"X-Forwarded-For": address, "Forwarded": f"for={address};proto=https"}
+        assert get(f"/page/1?b=2&utm_source={number}&a=1", headers).text == "render 1"
+    [seen] = site.seen
+    assert (seen.query, seen.headers["accept"], "cookie" in seen.headers) == ("a=1&b=2", FIREFOX, False)
+    assert (seen.headers["x-forwarded-for"], seen.headers["forwarded"]) == (
+        "192.0.2.0",
+        "for=192.0.2.0;proto=https",
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "a", "b"),
+    [
+        ("Accept", "text/html", "application/json"),
+        ("Accept-Language", "ko", "fr"),
+        ("Host", "a.example", "b.example"),
+        ("X-Forwarded-Host", "a.example", "b.example"),
+        ("Forwarded", "for=192.0.2.1;host=a.example", "for=192.0.2.1;host=b.example"),
+        ("User-Agent", "phone", "desktop"),
+        ("Cookie", "theme=dark", "theme=light"),
+    ],
+)
+def test_what_the_app_may_act_on_keeps_pages_apart(site, name, a, b):
+    vary = {"Vary": "User-Agent"} if name == "User-Agent" else {}
+    site.view = lambda seen: (seen.headers[name.lower()], 200, vary)
+    get = site.wrap(vary=["cookie:theme"])
+    assert [get(headers={name: value}).text for value in [a, b] * 3] == [a, b] * 3
+    assert len(site.seen) == 2
+
+
+def test_what_is_ignored_is_hidden_and_makes_the_response_private(site):
+    get = site.wrap(ignore=["cookie:sessionid", "header:Accept-Language"])
+    for number in range(3):
+        page = get(headers={"Cookie": f"sessionid={number}", "Accept-Language": str(number)})
+        assert (page.text, page.headers["cache-control"]) == ("render 1", "private")
+    assert not site.seen[0].headers.keys() & {"cookie", "accept-language"}
+    assert [get().headers.get("cache-control") for _ in range(2)] == [None, None]
+
+
+def test_scopes_unless_and_two_apps_of_a_factory(site, open_cache, browse):
+    tenant = ["north"]
+    site.cache = open_cache("memory://", scope=lambda: tenant[0])
+    site.wrap(unless=lambda request: "other" in request.get("path", request.get("PATH_INFO")))
+    assert site.statuses() == [MISS, HIT, HIT] and site.statuses("/other") == [None] * 3
+    tenant[0] = "south"
+    assert site.statuses() == [MISS, HIT, HIT]
+    twin = Site(site.is_asgi, site.cache, browse)
+    twin.view = lambda seen: "twin"
+    assert twin.wrap()().text == "twin"
+
+
+def test_tags_urls_and_inner_entries_invalidate_a_page(site):
+    site.view = lambda seen: add_tags("added") or f"{site.cache.get('banner')}"
+    site.wrap(tags=["declared"])
+    for invalidate in (
+        lambda: site.cache.invalidate_tags("added"),
+        lambda: site.cache.invalidate_tags("declared"),
+        lambda: site.cache.set("banner", "Sale", 60),
+        lambda: site.cache.invalidate_pages("https://example.org/page/*"),
+    ):
+        assert site.statuses()[1:] == [HIT, HIT]
+        invalidate()
+        assert site.statuses() == [MISS, HIT, HIT]
+    assert site.get().text == "Sale"
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "reason"),
+    [
+        (200, {"Set-Cookie": "sessionid=a"}, "set-cookie"),
+        (200, {"Cache-Control": "private"}, "private"),
+        (200, {"Content-Security-Policy": "script-src 'nonce-a'"}, "nonce"),
+        (302, {"Location": "/login"}, "status-302"),
+        (500, {}, "status-500"),
+    ],
+)
+def test_responses_that_are_not_stored(site, status, headers, reason):
+    site.view = lambda seen: (str(len(site.seen)), status, headers)
+    get = site.wrap()
+    for number in "123":
+        page = get()
+        assert (page.status_code, page.text) == (status, number)
+        assert {name: page.headers[name] for name in headers} == headers
+        assert page.headers["cache-status"] == f"cachelayer; fwd=bypass; detail={reason}"
+
+
+def test_a_body_that_is_too_large_arrives_whole(site):
+    site.view = lambda seen: LONG
+    get = site.wrap(max_body=100)
+    assert [get().text, get().text, get(method="HEAD").text] == [LONG, LONG, ""] and len(site.seen) == 3
+
+
+def test_a_stream_makes_nobody_wait_and_holds_no_permit(site, monkeypatch):
+    monkeypatch.setattr(exchanges, "STREAM_PAUSE", 0.01)
+    gate = Gate()
+
+    def chunks(number):
+        yield "first "
+        if number == 1:
+            gate.block()
+        yield "last"
+
+    site.view = lambda seen: chunks(len(site.seen))
+    get = site.wrap(max_concurrent=1)
+    slow = start(get)
+    gate.wait()
+    assert get().text == "first last"
+    gate.open()
+    assert slow.result().text == "first last"
+
+
+def test_one_render_for_many_and_one_limit_for_all_routes(site):
+    gate = Gate()
+    site.view = lambda seen: gate.block() or "page"
+    get = site.wrap(max_concurrent=1, max_queued=1)
+    requests = [start(get) for _ in range(3)]
+    eventually(lambda: joiners(site.cache) == 2)
+    requests.append(start(get, "/other"))
+    eventually(lambda: queued(site.cache) == 1)
+    assert get("/page/2").status_code == 503
+    gate.open()
+    assert [each.result().text for each in requests] == ["page"] * 4 and len(site.seen) == 2
+
+
+def test_a_lone_visitor_gets_the_stale_page_while_it_is_refreshed(site, clock):
+    get, gate = site.wrap(stale_while_revalidate=60), Gate()
+    site.statuses()
+    site.view = lambda seen: gate.block() or "new"
+    clock.advance(61)
+    assert get().text == "render 1"
+    gate.wait()
+    assert get().text == "render 1"
+    gate.open()
+    refreshes_end(site.cache)
+    assert [get().text for _ in range(3)] == ["new"] * 3 and len(site.seen) == 2
+
+
+def test_a_stale_page_or_the_fallback_stands_in_for_a_failure(site, clock):
+    sorry = PlainTextResponse if site.is_asgi else flask.Response
+    get = site.wrap(stale_if_error=60, fallback=lambda: sorry("sorry"))
+    get()
+    site.view = lambda seen: 1 / 0
+    clock.advance(61)
+    assert (get().text, get("/other").text) == ("render 1", "sorry")
+
+
+@pytest.mark.parametrize("first", ["gzip, br", "identity"])
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_one_render_gives_both_encodings(site, first, is_asked):
+    def compressing(seen):
+        if seen.headers.get("accept-encoding") == "gzip":
+            return gzip.compress(LONG.encode()), 200, {"Content-Encoding": "gzip", "Vary": "Accept-Encoding"}
+        return LONG, 200, {"Vary": "Accept-Encoding"}
+
+    site.view = (lambda seen: LONG) if is_asked else compressing
+    get = site.wrap(compress=is_asked or None)
+    pages = {each: get(headers={"Accept-Encoding": each}) for each in [first, *["gzip", "gzip;q=0", "*"] * 3]}
+    for accepted, page in pages.items():
+        encoding = None if accepted in ("identity", "gzip;q=0") else "gzip"
+        assert (page.text, page.headers.get("content-encoding")) == (LONG, encoding)
+        assert int(page.headers["content-length"]) == page.num_bytes_downloaded
+        assert page.headers["vary"] == "Accept-Encoding"
+    held = {"If-None-Match": pages["gzip"].headers["etag"]}
+    assert [get(headers={**held, "Accept-Encoding": each}).status_code for each in ("gzip", "br")] == [
+        304,
+        200,
+    ]
+    assert len(site.seen) == 1
+
+
+def test_processes_share_pages(site, open_cache, shared_redis):
+    for statuses in ([MISS, HIT, HIT], [HIT] * 3):
+        site.cache = open_cache(shared_redis.url)
+        site.wrap(compress=True)
+        site.view = lambda seen: LONG
+        site.seen.clear()
+        assert site.statuses(headers={"Accept-Encoding": "gzip"}) == statuses
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({"paths": None}, "needs paths="),
+        ({"paths": "/"}, "must be a list"),
+        ({"paths": []}, "is empty"),
+        ({"paths": ["/agency/{id}"]}, "stands for any text"),
+        ({"exclude": ["admin/*"]}, "exclude can't read"),
+        ({"key": "{path}"}, "there are none"),
+        ({"unles": print}, "unless"),
+    ],
+)
+def test_bad_options(site, options, problem):
+    with pytest.raises(ConfigError, match=problem):
+        site.wrap(**options)
+
+
+def test_a_wsgi_app_that_writes_or_starts_late_is_closed_once(cache, browse):
+    closed = []
+
+    class Body(list):
+        def close(self):
+            closed.append(1)
+
+    def app(environ, start_response):
+        def late():
+            start_response("200 OK", [("Content-Type", "text/plain"), ("Content-Length", "2")])
+            yield from (b"a", b"b")
+
+        if environ["PATH_INFO"] == "/late":
+            return late()
+        start_response("200 OK", [("Content-Type", "text/plain")])(b"a")
+        return Body([b"b"])
+
+    def with_a_server(environ, start_response):
+        chunks = front({"SERVER_PROTOCOL": "HTTP/1.1", **environ}, start_response)
+        try:
+            return list(chunks)
+        finally:
+            chunks.close()
+
+    front, get = validator(wsgi.CacheMiddleware(app, cache, 60, paths=["/*"])), browse(with_a_server)
+    for path in ("/late", "/writes"):
+        assert [(page.text, page.headers["cache-status"]) for page in (get(path), get(path))] == [
+            ("ab", MISS),
+            ("ab", HIT),
+        ]
+    assert closed == [1]
+
+
+def test_inside_fastapi_with_its_own_middleware_and_a_background_task(cache, browse):
+    app, gate, done = FastAPI(), Gate(), threading.Event()
+
+    @app.get("/page/1")
+    def page(tasks: BackgroundTasks):
+        tasks.add_task(lambda: (gate.block(), done.set()))
+        return LONG
+
+    @app.middleware("http")
+    async def in_chunks(request, call_next):
+        return await call_next(request)
+
+    app.add_middleware(GZipMiddleware)
+    app.add_middleware(asgi.CacheMiddleware, cache, 60, paths=["/page/*"])
+    get = browse(app, True)
+    first = start(get, "/page/1", {"Accept-Encoding": "gzip"})
+    gate.wait()
+    second = get(headers={"Accept-Encoding": "gzip"})
+    assert (second.json(), second.headers["content-encoding"]) == (LONG, "gzip")
+    assert not (first.done() or done.is_set())
+    gate.open()
+    assert first.result().json() == LONG and done.is_set()
+
+
+async def test_a_client_that_leaves_ends_its_stream_and_a_cancelled_request_ends_its_render(cache):
+    began, ended, sent = asyncio.Event(), [], []
+
+    async def events():
+        try:
+            yield "hello"
+            await asyncio.Event().wait()
+        finally:
+            ended.append("stream")
+
+    async def app(scope, receive, send):
+        if scope["path"] == "/events":
+            return await StreamingResponse(events(), media_type="text/event-stream")(scope, receive, send)
+        try:
+            began.set()
+            await asyncio.Event().wait()
+        finally:
+            ended.append("render")
+
+    async def receive():
+        await began.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        sent.append(message.get("body"))
+        if message.get("body"):
+            began.set()
+
+    front = asgi.CacheMiddleware(app, cache, 60, paths=["/*"])
+    scope = {"type": "http", "method": "GET", "headers": [], "query_string": b""}
+    await front({**scope, "path": "/events"}, receive, send)
+    began.clear()
+    request = asyncio.create_task(front({**scope, "path": "/slow"}, receive, send))
+    await began.wait()
+    request.cancel()
+    await asyncio.wait([request, *exchanges._abandoned, *asyncio.all_tasks() - {asyncio.current_task()}])
+    assert (sent, sorted(ended)) == ([None, b"hello"], ["render", "stream"])
