@@ -90,6 +90,8 @@ class KeyRules:
         if joined := [name for name in named or () if re.search("[,&=]", name)]:
             raise ConfigError(f"query can't read {joined[0]!r}: give one name in each item")
         self.named_query = None if named is None else matcher([*named, *varied["query"]])
+        self.drops_parameters = named is not None or bool(ignored["query"])
+        """Whether the key leaves out more of the query than the tracking parameters."""
         is_dropped, is_varied = (
             matcher([*harmless.QUERY.split(), *ignored["query"]]),
             matcher(varied["query"]),
