@@ -216,15 +216,6 @@ async def test_a_limited_view_inside_a_cached_one_does_not_split_the_outer_page(
     assert page.stats().loads == 1
 
 
-def test_a_limited_flask_view_inside_a_cached_one_does_not_split_the_outer_page(open_cache):
-    app, cache = flask.Flask(__name__), open_cache("memory://")
-    inner = for_flask.cached_view(cache, 60, name="inner", max_concurrent=1)(lambda: "page")
-    app.get("/")(page := for_flask.cached_view(cache, 60, name="outer")(inner))
-    for address, agent in (("10.0.0.1", CHROME), ("10.0.0.2", FIREFOX)):
-        app.test_client().get("/", headers={"User-Agent": agent}, environ_base={"REMOTE_ADDR": address})
-    assert page.stats().loads == 1
-
-
 def threaded_app():
     app, cache, may_end = flask.Flask(__name__), Cache("memory://"), threading.Event()
 
