@@ -43,6 +43,7 @@ nav:
   - Tasks:
       - caching.md
       - views.md
+      - whole-site.md
       - fragments.md
       - django.md
       - database.md

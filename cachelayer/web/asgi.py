@@ -202,7 +202,7 @@ class CacheMiddleware:
         route = policy.route_for(scope["path"].removeprefix(get("root_path") or ""), scope)
         if route is None or signature is None:
             if route:
-                route.note_passed(reason)
+                route.note_passed(reason, policy.rules.credentials_in(scope["headers"]))
             return await self.app(scope, receive, send)
         adapter = AsgiAdapter(scope, receive, self.app, policy.max_body)
         try:

@@ -212,7 +212,7 @@ class CacheMiddleware:
         route = policy.route_for(decoded(get("PATH_INFO") or "/"), environ)
         if route is None or signature is None:
             if route:
-                route.note_passed(reason)
+                route.note_passed(reason, policy.rules.credentials_in(environ.items()))
             return self.app(environ, start_response)
         adapter = WsgiAdapter(environ, self.app, policy.max_body)
         try:

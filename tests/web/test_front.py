@@ -2,22 +2,27 @@
 
 import asyncio
 import gzip
+import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from wsgiref.validate import validator
 
 import flask
 import pytest
+import sqlalchemy
 from fastapi import BackgroundTasks, FastAPI, Request
 from fastapi.middleware.gzip import GZipMiddleware
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import PlainTextResponse, StreamingResponse
 
-from cachelayer import ConfigError, add_tags
+from cachelayer import Cache, ConfigError, add_tags
+from cachelayer.db.sqlalchemy import track
 from cachelayer.testing import Clock
 from cachelayer.web import asgi, wsgi
 from cachelayer.web.front import asgi as exchanges
 from cachelayer_conformance.races import Gate, eventually, joiners, queued, refreshes_end, start
+from tests.support.web_servers import fetch, gunicorn, uvicorn
 
 HIT, MISS = "cachelayer; hit", "cachelayer; fwd=miss"
 LONG = "a row of a table\n" * 200
@@ -120,6 +125,9 @@ def test_a_request_with_credentials_passes_through_untouched(site, credentials, 
     assert (last.headers[name.lower()], last.headers["if-none-match"]) == (value, "*")
     assert (last.query, site.get().text) == ("utm_source=x", "render 1")
     assert site.cache.stats().bypassed == {"credentials": 3}
+    if '"' not in value:
+        named = "cookie:sessionid" if name == "Cookie" else f"header:{name.lower()}"
+        assert [split[1:] for split in site.cache._engine.pages.report()["splits"]] == [(named, 3)]
 
 
 def test_a_user_whom_the_server_or_outer_middleware_has_identified_passes_through(site, browse):
@@ -427,3 +435,42 @@ async def test_a_client_that_leaves_ends_its_stream_and_a_cancelled_request_ends
     request.cancel()
     await asyncio.wait([request, *exchanges._abandoned, *asyncio.all_tasks() - {asyncio.current_task()}])
     assert (sent, sorted(ended)) == ([None, b"hello"], ["render", "stream"])
+
+
+def served():
+    """What the real servers run. A request with a session edits the database."""
+    cache, engine = Cache(), sqlalchemy.create_engine(os.environ["DATABASE_URL"])
+    track(cache, engine, wait=True)
+
+    def view(seen):
+        with engine.begin() as connection:
+            if "cookie" in seen.headers:
+                connection.exec_driver_sql("UPDATE edits SET n = n + 1")
+            return f"{connection.exec_driver_sql('SELECT n FROM edits').scalar()} edits"
+
+    site = Site(os.environ["IS_ASGI"] == "True", cache, lambda *_: None)
+    site.view = view
+    site.wrap()
+    return site.front
+
+
+@pytest.mark.parametrize("is_asgi", [True, False], ids=["uvicorn", "gunicorn"])
+def test_two_workers_render_once_and_follow_the_database(
+    is_asgi, shared_redis, namespace, tmp_path, monkeypatch
+):
+    engine = sqlalchemy.create_engine(url := f"sqlite:///{tmp_path}/site.db", poolclass=sqlalchemy.NullPool)
+    with engine.begin() as connection:
+        connection.exec_driver_sql("CREATE TABLE edits AS SELECT 0 AS n")
+    monkeypatch.setenv("DATABASE_URL", url)
+    monkeypatch.setenv("IS_ASGI", str(is_asgi))
+    monkeypatch.setenv("CACHELAYER_URL", f"{shared_redis.url}?namespace={namespace}&timeout=5")
+    app = f"{__name__}:served"
+    with (
+        uvicorn(app) if is_asgi else gunicorn(f"{app}()", "--threads", 4) as server,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        for edits in range(2):
+            pages = list(pool.map(lambda n: fetch(server, "/page/1", {"Cookie": f"_ga={n}"}), range(60)))
+            assert {page.text for page in pages} == {f"{edits} edits"}
+            assert [page.headers["cache-status"] for page in pages].count(MISS) == 1
+            fetch(server, "/page/1", {"Cookie": "sessionid=editor"})

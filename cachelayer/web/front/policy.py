@@ -62,6 +62,7 @@ class FrontPolicy:
             raise ConfigError("key= replaces a view's arguments, and in front of a framework there are none")
         config = read_config(cache, ttl, {**options, "public": False}, FrontRules)
         self._app, self._paths, self.unless = app, Paths(paths, exclude), config.unless
+        assert isinstance(config.rules, FrontRules)
         self.engine, self.rules, self.max_body = config.engine, config.rules, config.max_body
         self._name, settings = config.options.name, self.engine.settings
         # Each route has a name of its own, but all have one `max_concurrent`.

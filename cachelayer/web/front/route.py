@@ -1,11 +1,13 @@
 """The pages of one route: `cached_view`'s policy, with the whole app as the view."""
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 from cachelayer.core.policy import ConcurrencyLimit
 from cachelayer.runtime.runtimes import Runtime
+from cachelayer.serialization.redaction import shown_name
 from cachelayer.serialization.scopes import frozen_scope
 from cachelayer.web.front.adapter import FrontAdapter
 from cachelayer.web.http.adapter import ViewAdapter
@@ -17,6 +19,8 @@ from cachelayer.web.pages.keys import PageKeys
 from cachelayer.web.pages.options import ViewConfig
 from cachelayer.web.pages.render import Render
 from cachelayer.web.pages.view import View
+
+_MOST_NAMED = 5
 
 
 class _FrontKeys(PageKeys):
@@ -47,8 +51,10 @@ class RoutePages(View):
         entry = self.engine.local.hit(self._source, key)
         return entry.value if entry else None
 
-    def note_passed(self, reason: str) -> None:
+    def note_passed(self, reason: str, credentials: Iterable[tuple[str, str]]) -> None:
         self._source.bypassed[reason] += 1
+        for kind, name in islice(credentials, _MOST_NAMED):
+            self.engine.pages.count_split(self._source.name, f"{kind}:{shown_name(name[:80])}")
 
     def _concurrency_limit(self, own: ConcurrencyLimit | None) -> ConcurrencyLimit | None:
         return self._limit

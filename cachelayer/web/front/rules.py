@@ -1,6 +1,8 @@
 """What of a request makes a page's key in front of a framework, where nobody sees what the app reads."""
 
 import re
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from cachelayer.web.http.encodings import accepts_gzip
 from cachelayer.web.http.key_rules import CREDENTIAL, KEYED, KeyRules, Pairs, header_name
@@ -28,6 +30,16 @@ class FrontRules(KeyRules):
     def _cookie_role(self, name: str) -> int:
         role = super()._cookie_role(name)
         return _declared(role) if self._varies_cookie(name) or self.hides_cookie(name) else role
+
+    def credentials_in(self, headers: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, str]]:
+        """The kind and name of each header and cookie that makes a request pass through."""
+        for native, value in headers:
+            if self.header_roles[native] & CREDENTIAL:
+                yield "header", header_name(native) or native
+            elif native in ("HTTP_COOKIE", b"cookie"):
+                cookies = (value if isinstance(value, str) else value.decode("latin-1")).split(";")
+                names = (cookie.partition("=")[0].strip() for cookie in cookies if "=" in cookie)
+                yield from (("cookie", name) for name in names if self.cookie_roles[name] & CREDENTIAL)
 
     def normalized(self, headers: Pairs) -> Pairs:
         """The result of `select_headers`, without the differences that the page can't depend on."""
