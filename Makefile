@@ -21,7 +21,12 @@ lint: $(VENV)/lint.installed
 docs: $(VENV)/docs.installed
 	$(BIN)/mkdocs build --strict
 
+# The part `site` runs its servers from a second environment, which has Wagtail.
 bench: $(VENV)/bench.installed servers
+ifneq ($(filter site,$(or $(ONLY),site)),)
+	@PYTHON='$(PYTHON)' sh scripts/install-servers.sh wrk
+	@$(MAKE) --no-print-directory VENV=$(VENV)/servers $(VENV)/servers/bench-site.installed
+endif
 	$(BIN)/python -m benchmarks $(ONLY)
 
 chaos: servers $(VENV)/test.installed

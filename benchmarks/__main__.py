@@ -15,6 +15,7 @@ PARTS = [
     "dependencies",
     "database",
     "views",
+    "site",
     "fragments",
     "operating",
     "traffic",

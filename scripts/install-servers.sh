@@ -1,12 +1,13 @@
 #!/bin/sh
 # Installs what is missing of the servers and the browser that the tests start, and of what builds uWSGI.
+# Arguments name further programs.
 set -eu
 PATH=$PATH:/usr/sbin
 
 has() { command -v "$1" >/dev/null 2>&1; }
 missing=
 has redis-server || missing="redis-server"
-for program in memcached nginx chromium curl; do
+for program in memcached nginx chromium curl "$@"; do
     has $program || missing="$missing $program"
 done
 has etcd || missing="$missing etcd-server"
