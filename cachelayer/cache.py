@@ -20,6 +20,7 @@ from cachelayer.core.policy import DEFAULT_LOAD_TIMEOUT, Ttl
 from cachelayer.core.stats import Stats
 from cachelayer.logs import log
 from cachelayer.serialization.names import tag_names
+from cachelayer.serialization.page_names import names_for_urls
 from cachelayer.serialization.scopes import Scope, frozen_scope
 from cachelayer.shared.breaker import Catch, CircuitBreaker
 from cachelayer.strategies import by_key
@@ -369,6 +370,26 @@ class Cache:
         """
         return run(invalidate(self._engine, self._engine.blocking, tag_names(tags), wait))
 
+    def invalidate_pages(self, *urls: str, wait: bool = False) -> bool:
+        """Invalidate the cached pages at these URLs, for every visitor and in every process.
+
+        The scheme, the port and the spelling of a URL don't matter.
+
+        Args:
+            *urls: Each is a path such as `"/agency/3"`, which is for every host, or a full URL. Without a
+                query, it reaches all of the path's queries. If it ends in `*`, it is a prefix.
+            wait: Return only when no process can serve the old pages any more.
+
+        Returns:
+            True if the server took the invalidation. False during an outage: it then holds in this process,
+            and is sent when the server is back.
+
+        Raises:
+            ConfigError: One of the URLs can't be read. Nothing is invalidated.
+            BackendUnavailable: `wait` is true, and the server can't be reached.
+        """
+        return run(invalidate(self._engine, self._engine.blocking, names_for_urls(urls), wait))
+
     def clear(self, *, wait: bool = False) -> bool:
         """Invalidate every entry of this namespace. Nothing else on the server is touched.
 
@@ -562,6 +583,26 @@ class AsyncCache:
             BackendUnavailable: `wait` is true, and the server can't be reached.
         """
         return await invalidate(self._engine, self._engine.asyncio, tag_names(tags), wait)
+
+    async def invalidate_pages(self, *urls: str, wait: bool = False) -> bool:
+        """Invalidate the cached pages at these URLs, for every visitor and in every process.
+
+        The scheme, the port and the spelling of a URL don't matter.
+
+        Args:
+            *urls: Each is a path such as `"/agency/3"`, which is for every host, or a full URL. Without a
+                query, it reaches all of the path's queries. If it ends in `*`, it is a prefix.
+            wait: Return only when no process can serve the old pages any more.
+
+        Returns:
+            True if the server took the invalidation. False during an outage: it then holds in this process,
+            and is sent when the server is back.
+
+        Raises:
+            ConfigError: One of the URLs can't be read. Nothing is invalidated.
+            BackendUnavailable: `wait` is true, and the server can't be reached.
+        """
+        return await invalidate(self._engine, self._engine.asyncio, names_for_urls(urls), wait)
 
     async def clear(self, *, wait: bool = False) -> bool:
         """Invalidate every entry of this namespace. Nothing else on the server is touched.

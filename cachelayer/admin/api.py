@@ -107,7 +107,8 @@ class Api:
             asked = None
         if not (isinstance(asked, dict) and asked and all(map(_is_target, asked, asked.values()))):
             raise ConfigError(
-                'send up to 64 KiB of JSON with lists of "tags", "keys" or "functions", or "everything": true'
+                'send up to 64 KiB of JSON with lists of "tags", "keys", "functions" or "pages", '
+                'or "everything": true'
             )
         try:
             return self.admin.invalidate(operator[:100], **asked)
@@ -119,7 +120,7 @@ def _is_target(kind: str, value: object) -> bool:
     if kind == "everything":
         return value is True
     return (
-        kind in ("tags", "keys", "functions")
+        kind in ("tags", "keys", "functions", "pages")
         and isinstance(value, list)
         and all(type(v) is str for v in value)
     )

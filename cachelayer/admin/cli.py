@@ -10,6 +10,8 @@ from cachelayer.errors import CacheError, ConfigError
 
 _EXIT_CODES = """exit codes: 0 done; 1 the server or a check failed, or there is no such entry;
 2 bad arguments or settings; 3 done, but nobody seems to use that namespace or function"""
+_WARM_EXIT_CODES = """--sitemap, --host and --language can be repeated. Exit codes: 0 every page is cached;
+1 a request or a sitemap failed; 2 bad arguments; 3 some pages can't be cached, or were skipped"""
 
 
 class _Version(argparse.Action):
@@ -30,23 +32,32 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, about: str) -> Any:
+    def command(name: str, about: str, exit_codes: str = _EXIT_CODES) -> Any:
         return commands.add_parser(
-            name, help=about, description=about, parents=[common], epilog=_EXIT_CODES
+            name, help=about, description=about, parents=[common], epilog=exit_codes
         ).add_argument
 
     add = command("invalidate", "invalidate entries, and wait until every process has")
-    add("--tag", action="append", default=[], help="each of these three can be repeated")
+    add("--tag", action="append", default=[], help="each of these four can be repeated")
     add("--key", action="append", default=[], help="a key, or an entry's name as `stats` shows it")
     add("--function", action="append", default=[], help="a function or view, by its name or the end of it")
+    add("--page", action="append", default=[], metavar="URL", help="a path, a URL, or a prefix ending in *")
     add = command("clear", "invalidate every entry of the namespace")
     add("--yes", action="store_true", help="required, to show that you mean it")
     add = command("stats", "add up the statistics of all live processes")
     add("--watch", nargs="?", const="2s", metavar="EVERY", help="repeat until interrupted (default: 2s)")
     add = command("inspect", "show an entry's age, TTL, size, tags and tables, but not its value")
-    add("key", help="a key, or an entry's name as `stats` or `explain` shows it")
+    add("key", nargs="?", help="a key, or an entry's name as `stats` or `explain` shows it")
+    add("--page", metavar="URL", help="show a page's variants instead, or why the page isn't stored")
     add = command("doctor", "check the server, the processes and the databases that they track")
     add("--app", metavar="MODULE:NAME", help="import your Cache, and look at its databases directly")
+    add = command("warm", "request pages as a browser would, so that they are cached", _WARM_EXIT_CODES)
+    add("urls", nargs="*", metavar="URL", help="a page, or a sitemap if it is a file or like sitemap*.xml")
+    add("--sitemap", action="append", default=[], metavar="URL_OR_FILE", help="a sitemap, under any name")
+    add("--host", action="append", default=[], help="another host that sitemaps and redirects may lead to")
+    add("--language", action="append", help="an Accept-Language to warm (default: en-US,en;q=0.9)")
+    add("--concurrency", type=int, default=4, metavar="N", help="requests at once, up to 64 (default: 4)")
+    add("--timeout", default="60s", help="for each request (default: 60s)")
 
     add = command("backlog", "show unsaved writes of write-behind")
     add("name", nargs="?", help="read this journal itself, rather than ask the live processes")

@@ -1,15 +1,17 @@
 """What the command line prints. Names come from other processes, so they can't be trusted with a terminal."""
 
 import json
+import shutil
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from cachelayer.admin.overview import Json
 
-_PROGRESS_EVERY = 2.0
+_PROGRESS_EVERY, _REDRAW_EVERY = 2.0, 0.1
+_BAR_WIDTH = 30
 
 
 def printable(text: object) -> str:
@@ -44,6 +46,34 @@ class Console:
             yield
         finally:
             done.set()
+
+    @contextmanager
+    def progress_bar(self, total: int, count: Callable[[], int]) -> Iterator[None]:
+        """A bar on a terminal, and otherwise a line now and then."""
+        is_terminal, done = sys.stderr.isatty(), threading.Event()
+
+        def draw() -> None:
+            now = count()
+            if not is_terminal:
+                return self.note(f"{now:,} of {total:,}")
+            figures = f" {now:,}/{total:,}"
+            width = max(1, min(_BAR_WIDTH, shutil.get_terminal_size().columns - len(figures) - 3))
+            bar = ("#" * (width * now // total)).ljust(width, "-")
+            print(f"\r[{bar}]{figures}", end="", file=sys.stderr, flush=True)
+
+        def redraw() -> None:
+            while not done.wait(_REDRAW_EVERY if is_terminal else _PROGRESS_EVERY):
+                draw()
+
+        (thread := threading.Thread(target=redraw, daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            if is_terminal:
+                draw()
+                print(file=sys.stderr)
 
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
@@ -110,6 +140,11 @@ def state_lines(state: Json) -> list[str]:
         *table(("PROCESS", "READS", "LOCAL ENTRIES", "LOCAL BYTES"), live),
         *table(
             ("TABLE", "INVALIDATIONS"), [(each["name"], each["invalidations"]) for each in state["tables"]]
+        ),
+        *table(("PAGE", "REQUESTS"), [(page["path"], page["requests"]) for page in state["pages"]]),
+        *table(
+            ("PAGES SPLIT BY", "VIEW", "RENDERS"),
+            [(split["name"], split["view"], split["renders"]) for split in state["splits"]],
         ),
         *table(("HOT KEY", "READS"), [(key["name"], key["reads"]) for key in state["hot_keys"]]),
         *table(

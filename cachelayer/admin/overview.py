@@ -32,7 +32,8 @@ HISTORY = {
     "is_tool": bool,
     "events": [{"at": _NUMBER, "by": str, "targets": [(str, str)], "count": int}],
 }
-_HOT_KEYS, _EVENTS = 10, 30
+_FOUND_PAGE = {**dict.fromkeys(["view", "url", "key", "variant", "reason"], str), "at": _NUMBER}
+_HOT_KEYS, _EVENTS, _PAGES, _SPLITS = 10, 30, 20, 10
 
 
 def parse(notices: Iterable[bytes], schema: object) -> list[Json]:
@@ -66,6 +67,27 @@ def _fits(value: Any, schema: Any) -> bool:
 def _optional(report: Json, name: str, schema: object, default: Any) -> Any:
     """A part that the report of another release may lack."""
     return report[name] if _fits(report.get(name), schema) else default
+
+
+def found_pages(report: Json, question: str) -> list[Json]:
+    """A process's answer to a question about a page."""
+    answers: dict[str, list[Json]] = _optional(report, "answers", {str: [_FOUND_PAGE]}, {})
+    return answers.get(question, [])
+
+
+def _page_figures(reports: list[Json]) -> Json:
+    requests, splits = Counter[str](), Counter[tuple[str, str]]()
+    for report in reports:
+        for path, count in _optional(report, "pages", [(str, int)], []):
+            requests[path] += count
+        for view, name, count in _optional(report, "splits", [(str, str, int)], []):
+            splits[name, view] += count
+    return {
+        "pages": [{"path": path, "requests": n} for path, n in requests.most_common(_PAGES)],
+        "splits": [
+            {"name": name, "view": view, "renders": n} for (name, view), n in splits.most_common(_SPLITS)
+        ],
+    }
 
 
 def add_up(all_stats: list[Json]) -> Json:
@@ -111,6 +133,7 @@ def overview(reports: list[Json], histories: list[Json]) -> Json:
         "hot_keys": [
             {"kind": k, "name": text, "reads": n} for (k, text), n in hot_keys.most_common(_HOT_KEYS)
         ],
+        **_page_figures(reports),
         "parts": [{"kind": kind, "name": name, "figures": parts[kind, name]} for kind, name in sorted(parts)],
         "invalidations": sorted(events, key=lambda event: -event["at"])[:_EVENTS],
     }

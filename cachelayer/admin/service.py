@@ -1,18 +1,28 @@
 """What operators can ask and do. The command line, the page and the metrics all rest on this."""
 
 import re
+import secrets
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
-from cachelayer.admin.overview import HISTORY, REPORT, Json, overview, parse
+from cachelayer.admin.overview import HISTORY, REPORT, Json, found_pages, overview, parse
 from cachelayer.backend import EVERYTHING, STATS_REQUEST, Found, Slot, reaches, run
 from cachelayer.cache import Cache
 from cachelayer.core.freshness import RefreshableCall, Takes
 from cachelayer.core.invalidation import invalidate_now
-from cachelayer.core.reporter import HISTORIES, REPORTS, TOOL_HISTORIES, acting_for
+from cachelayer.core.page_reports import MOST_VARIANTS
+from cachelayer.core.reporter import (
+    HISTORIES,
+    MAX_QUESTIONS,
+    QUESTION_SECONDS,
+    QUESTIONS,
+    REPORTS,
+    TOOL_HISTORIES,
+    acting_for,
+)
 from cachelayer.errors import BackendUnavailable, ConfigError
 from cachelayer.serialization.codec import Unreadable, written_at
 from cachelayer.serialization.names import (
@@ -22,9 +32,14 @@ from cachelayer.serialization.names import (
     key_name,
     tag_names,
 )
+from cachelayer.serialization.page_names import names_for, names_for_urls
+from cachelayer.serialization.page_urls import read_targets
+from cachelayer.serialization.redaction import HIDDEN
 from cachelayer.serialization.table_names import dependencies_among
 
 _ENTRY = re.compile(r"c(?::(?P<function>[!-~]{1,120})|#[0-9a-f]{32}):[0-9a-f]{32}|k#[0-9a-f]{32}")
+
+_NO_ENTRY = b"c:none:" + b"0" * 32
 
 
 class Admin:
@@ -89,13 +104,14 @@ class Admin:
         tags: Sequence[str] = (),
         keys: Sequence[str] = (),
         functions: Sequence[str] = (),
+        pages: Sequence[str] = (),
         everything: bool = False,
     ) -> Json:
         """Return once no process can serve the old values."""
         for text in (*tags, *keys, *functions):
             if not text or CUT_SHORT.search(text):
                 raise ConfigError(f"{text!r} is empty or has been cut short: give the whole name")
-        names, warnings = tag_names(tags), []
+        names, warnings = tag_names(tags) + names_for_urls(map(_whole_url, pages)), []
         for key in keys:
             names += _names_of_key(key)
         if functions:
@@ -111,12 +127,19 @@ class Admin:
         if everything:
             names = [EVERYTHING]
         if not names:
-            raise ConfigError("name a tag, a key or a function to invalidate")
+            raise ConfigError("name a tag, a key, a function or a page to invalidate")
         token = acting_for.set(operator)
         try:
             reports = self.request_stats(names)
         finally:
             acting_for.reset(token)
+        if pages and (old := sum("pages" not in report for report in reports)):
+            warnings.append(
+                f"{old} of the processes run an older cachelayer, whose pages can't be invalidated by URL: "
+                "invalidate their views by function"
+            )
+        elif pages and reports and not any(report.get("has_views") for report in reports):
+            warnings.append("no live process has a cached view or a CacheMiddleware")
         return self.about() | {"confirmed": len(reports), "warnings": self.warnings(reports) or warnings}
 
     def inspect(self, key: str) -> list[Json]:
@@ -134,15 +157,45 @@ class Admin:
             slots += [
                 Slot(name, variant.encode(), (name, EVERYTHING, function), 1) for variant in sorted(variants)
             ]
+        return list(filter(None, self._look_up(slots)))
+
+    def inspect_page(self, url: str) -> Json:
+        """The variants of a page that running processes know of: those that are stored, and the others."""
+        targets = read_targets(_whole_url(url))
+        if any(target.start is not None for target in targets):
+            raise ConfigError("give the URL of one page, without * at its end")
+        names, question = {name for target in targets for name in names_for(target)}, secrets.token_hex(8)
+        notice = b" ".join([question.encode(), *names])
+        self.engine.shared.ask(
+            lambda store: store.post(QUESTIONS, question.encode(), notice, QUESTION_SECONDS, MAX_QUESTIONS)
+        )
+        reports = self.request_stats()
+        known = [page for report in reports for page in found_pages(report, question)]
+        latest: dict[tuple[str, ...], Json] = {}
+        for page in sorted(known + self.engine.find_pages(names), key=lambda page: -page["at"]):
+            latest.setdefault((page["view"], page["key"], page["variant"]), page)
+        pages = list(latest.values())[:MOST_VARIANTS]
+        stored, unstored = [], []
+        for page, entry in zip(pages, self._look_up(list(map(_slot_of_page, pages))), strict=True):
+            about = {"url": page["url"] or None, "view": page["view"]}
+            if entry:
+                stored.append(entry | about)
+            else:
+                ago = max(0, int(time.time() - page["at"])) if page["at"] else None
+                unstored.append(about | {"reason": page["reason"] or "gone", "seconds_ago": ago})
+        return {"entries": stored, "not_stored": unstored, "warnings": self.warnings(reports)}
+
+    def _look_up(self, slots: list[Slot]) -> list[Json | None]:
+        if not slots:
+            return []
         claims = [(slot, self.engine.shared.leases.new_owner()) for slot in slots]
         answers = self.engine.shared.ask(lambda store: store.claim_many(claims, 0, 0, True))
         for answer in answers:
             if isinstance(answer, BackendUnavailable):
                 raise answer
         return [
-            self._describe_entry(slot, found)
+            self._describe_entry(slot, found) if isinstance(found, Found) else None
             for slot, found in zip(slots, answers, strict=True)
-            if isinstance(found, Found)
         ]
 
     def _describe_entry(self, slot: Slot, found: Found) -> Json:
@@ -165,8 +218,24 @@ class Admin:
             "bytes": len(found.payload),
             "tags": [text for kind, text in described if kind == "tag"],
             "functions": [text for kind, text in described if kind == "function"],
+            "keys": [text for kind, text in described[1:] if kind == "key"],
             "depends_on": dependencies_among(found.names),
         }
+
+
+def _whole_url(url: str) -> str:
+    if HIDDEN in url:
+        raise ConfigError(
+            f"a part of that URL has been hidden as {HIDDEN}: give the whole URL, or a prefix that ends in *"
+        )
+    return url
+
+
+def _slot_of_page(page: Json) -> Slot:
+    """A request that bypassed the cache had no key, and nor has a report that is junk. Those find nothing."""
+    is_sound = _ENTRY.fullmatch(page["key"]) and re.fullmatch("[0-9a-f]{12}", page["variant"])
+    key, variant = (page["key"].encode(), page["variant"].encode()) if is_sound else (_NO_ENTRY, b"0" * 12)
+    return Slot(key, variant, (key, EVERYTHING, b"f" + key[1:-33]), 1)
 
 
 def _names_of_key(text: str) -> list[bytes]:

@@ -11,6 +11,7 @@ from cachelayer.backend import EVERYTHING, Backend
 from cachelayer.config import Settings
 from cachelayer.core.background import Background
 from cachelayer.core.bulkhead import Bulkhead, Permit
+from cachelayer.core.page_reports import PageReports
 from cachelayer.core.policy import Policy, make_concurrency_limit
 from cachelayer.core.reporter import Part, Reporter
 from cachelayer.core.singleflight import Flight, SingleFlight
@@ -43,7 +44,7 @@ class Engine:
         self.codec = Codec(settings.namespace, settings.pickle_secret)
         self.limit = make_concurrency_limit("the cache", settings.max_concurrent, settings.max_queued)
         self.flights, self.bulkhead, self.background = SingleFlight(), Bulkhead(), Background(clock)
-        self.by_key, self.hot_keys = Source(""), HotKeys()
+        self.by_key, self.hot_keys, self.pages = Source(""), HotKeys(), PageReports()
         self.lock = process.Lock()
         """Guards `functions` and `parts`."""
         self.functions: LRUCache[tuple[str, bytes, bool], tuple[Source, object]] = LRUCache(MAX_FUNCTIONS)
@@ -128,7 +129,13 @@ class Engine:
             "variants": variants,
             "tables": tables,
             "databases": list(filter(None, (database.status() for database in self.databases.copy()))),
+            **self.pages.report(),
         }
+
+    def find_pages(self, names: set[bytes]) -> list[dict[str, Any]]:
+        with self.lock:
+            sources = {(name, variant): source for (name, variant, _), (source, _) in self.functions.items()}
+        return self.pages.find(names, self.local, sources)
 
     def current_parts(self) -> list[Part]:
         with self.lock:
@@ -149,6 +156,7 @@ class Engine:
             self.local.reset()
             self.flights.reset()
             self._reporter.reset()
+            self.pages.reset()
             self.hot_keys, self.bulkhead = HotKeys(), Bulkhead()
             self.background = Background(self.clock, self.background.schedules)
             for source in (self.by_key, *(source for source, _ in self.functions.values())):

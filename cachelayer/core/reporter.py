@@ -2,6 +2,9 @@
 
 Its figures cost nothing until somebody asks, by invalidating the name `STATS_REQUEST`. Each process posts
 them before it acknowledges that, so whoever has waited for the invalidation finds them all.
+
+To ask about a page, an operator first posts a *question* on another board: an id, and the page's names. Every
+report has the answers to all the questions that are there, so that operators don't replace each other's.
 """
 
 import json
@@ -19,12 +22,14 @@ from math import inf
 from typing import Any, NamedTuple, Protocol
 
 from cachelayer.backend import Log, Refused, can_cover_entries, run
+from cachelayer.core.page_reports import PageReports
 from cachelayer.core.stats import Stats
 from cachelayer.errors import CacheError
 from cachelayer.runtime import threads
-from cachelayer.serialization.names import describe
+from cachelayer.serialization.names import PAGE, describe
 
 REPORTS, HISTORIES, TOOL_HISTORIES = b"reports1", b"histories1", b"tools1"
+QUESTIONS, QUESTION_SECONDS, MAX_QUESTIONS = b"questions1", 30, 20
 MAX_REPORTED_FUNCTIONS = 500
 _REPORT_SECONDS, _MAX_REPORTS = 30, 5000
 _HISTORY_SECONDS, _MAX_HISTORIES = 7 * 86_400, 200
@@ -53,7 +58,10 @@ class Part(Protocol):
 class Reported(Protocol):
     """The cache that a reporter speaks for."""
 
+    pages: PageReports
+
     def stats(self) -> Stats: ...
+    def find_pages(self, names: set[bytes]) -> list[dict[str, Any]]: ...
     def status(self) -> dict[str, Any]: ...
     def current_parts(self) -> list[Part]: ...
 
@@ -75,7 +83,7 @@ class Reporter:
         self.is_asked = self.has_news = False
 
     def note_invalidation(self, names: Sequence[bytes]) -> None:
-        if names := list(filter(can_cover_entries, names)):
+        if names := [name for name in names if can_cover_entries(name) and not name.startswith(PAGE)]:
             operator = acting_for.get()
             is_of_entries = names[0].startswith((b"k", b"c", b"d")) and not operator
             event = time.time(), operator, names[:_NAMES_PER_EVENT], len(names)
@@ -87,7 +95,8 @@ class Reporter:
             self.is_asked = False
             self.post_history(log, process, is_urgent=True)
             with suppress(Refused):
-                report = json.dumps(self.report(engine)).encode()
+                questions = run(log.notices(QUESTIONS)) if engine.pages.views else []
+                report = json.dumps(self.report(engine) | {"answers": _answers(engine, questions)}).encode()
                 run(log.post(REPORTS, process, report, _REPORT_SECONDS, _MAX_REPORTS))
 
     def post_history(self, log: Log, process: bytes, is_urgent: bool = False) -> None:
@@ -143,6 +152,14 @@ class Reporter:
             self._asking_parts = thread = threads.start(ask, "cachelayer-job")
             thread.join(_PARTS_PATIENCE)
         return found.copy()
+
+
+def _answers(engine: Reported, questions: list[bytes]) -> dict[str, Any]:
+    return {
+        words[0].decode("latin-1"): engine.find_pages(set(words[1:]))
+        for words in map(bytes.split, questions)
+        if words
+    }
 
 
 def _whoami() -> str:

@@ -4,12 +4,16 @@ import re
 from collections.abc import Hashable, Iterable
 from functools import partial
 from itertools import islice
+from urllib.parse import quote, unquote
 
 from cachelayer.errors import ConfigError
 from cachelayer.serialization.keys import digest
+from cachelayer.serialization.redaction import HIDDEN, shown_url
 from cachelayer.serialization.table_names import describe_rows
 
 MAX_TAGS = 2000
+PAGE = b"p#"
+"""Starts each of the names in page_names.py."""
 _is_readable = re.compile(r"[!-~]{0,120}").fullmatch
 _KINDS = {b"t": "tag", b"k": "key", b"f": "function", b"c": "entry", b"*": "everything"}
 _LOOKS_RANDOM = re.compile(r"[A-Za-z0-9]{24,}|(?=[\w-]*[A-Z])(?=[\w-]*[a-z])(?=[\w-]*\d)[\w-]{20,}", re.ASCII)
@@ -43,6 +47,14 @@ def counter_name(name: str) -> bytes:
 
 def journal_name(name: str) -> bytes:
     return _name(b"j", name)
+
+
+def url_label(url: str) -> bytes:
+    """No entry has this name. It goes along with a URL's digests, to tell operators what they stand for."""
+    text = quote(shown_url(url.strip()), safe="/:?&=*", errors="replace")
+    if len(text) > _LONGEST_SHOWN:
+        text = re.sub("%.?$", "", text[:_LONGEST_SHOWN]) + quote(HIDDEN)
+    return b"u:" + text.encode()
 
 
 def call_name(function: bytes, digest_of_arguments: bytes) -> bytes:
@@ -85,6 +97,8 @@ def describe(name: bytes) -> tuple[str, str]:
     """A name's kind and text, for operators."""
     if name.startswith(b"d:"):
         return "rows", describe_rows(name)
+    if name.startswith(b"u:"):
+        return "page", unquote(name[2:])
     kind, text = _KINDS.get(name[:1], "other"), _spellings.get(name) or name.decode("latin-1")[2:]
     if kind == "entry" or (name[1:2] == b"#" and name not in _spellings):
         return kind, name.decode("latin-1")  # Its digest hides the arguments.

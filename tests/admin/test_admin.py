@@ -35,17 +35,6 @@ def with_options(url, options=QUICK):
 
 
 @pytest.fixture
-def command(capsys, namespace):
-    def command(url, *arguments, as_json=True):
-        capsys.readouterr()
-        code = main(["--url", url, "--namespace", namespace, *arguments, *["--json"] * as_json])
-        out, err = capsys.readouterr()
-        return SimpleNamespace(code=code, out=out, err=err, **json.loads(out) if as_json else {})
-
-    return command
-
-
-@pytest.fixture
 def worker(open_cache, origin):
     def worker(url, **options):
         cache = open_cache(url, **options)

@@ -56,6 +56,7 @@ def test_a_token_guards_everything(mount, cache):
         b"{}",
         b'{"tags": "a"}',
         b'{"tags": []}',
+        b'{"pages": ["news"]}',
         b'{"everything": "no"}',
         b"[" * 60_000,
         b" " * 99_999,
@@ -154,12 +155,21 @@ def test_an_operator_invalidates_by_keyboard_in_chromium(dashboard, chromium, se
     eventually(lambda: "dashboard.agency" in text("functions"))
     confirmed = f"{len(state()['processes'])} processes confirmed."  # The master counts if it used the cache.
     by_tag, by_function = Keys.HOME, Keys.END
-    for kind, name, expected_renders in [(by_tag, HTML, 0), (by_function, "dashboard.agency", 1)]:
+    by_page = Keys.END + Keys.UP
+    assert "/agency/3" in text("pages")
+    for kind, name, expected_renders in [
+        (by_tag, HTML, 0),
+        (by_page, "/agency/*", 1),
+        (by_function, "dashboard.agency", 1),
+    ]:
         chromium.find_element("id", "name").clear()
         chromium.find_element("id", "kind").send_keys(kind, Keys.TAB, name, Keys.ENTER)
         eventually(lambda name=name: text("result") == f"Invalidated {name}; {confirmed}")
         eventually(lambda name=name: name in text("invalidations"))
         assert renders() == expected_renders
+    chromium.find_element("css selector", "#pages [aria-label='Invalidate /agency/3']").send_keys(Keys.ENTER)
+    eventually(lambda: text("result") == f"Invalidated /agency/3; {confirmed}")
+    assert renders() == 1
     assert (chromium.title, chromium.find_elements("css selector", "img, b")) == ("cachelayer", [])
 
     chromium.execute_cdp_cmd(

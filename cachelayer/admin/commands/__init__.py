@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from cachelayer.admin.commands import inspection, invalidation, journal, serving, worker
+from cachelayer.admin.commands import inspection, invalidation, journal, serving, warming, worker
 from cachelayer.admin.commands.invocation import Invocation
 
 COMMANDS: dict[str, Callable[[Invocation], int]] = {
@@ -11,6 +11,7 @@ COMMANDS: dict[str, Callable[[Invocation], int]] = {
     "stats": inspection.stats,
     "inspect": inspection.inspect,
     "doctor": inspection.doctor,
+    "warm": warming.warm,
     "backlog": journal.backlog,
     "dead-letters": journal.dead_letters,
     "worker": worker.worker,

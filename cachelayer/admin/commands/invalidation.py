@@ -15,6 +15,7 @@ def invalidate(invocation: Invocation) -> int:
         tags=invocation.arguments.tag,
         keys=invocation.arguments.key,
         functions=invocation.arguments.function,
+        pages=invocation.arguments.page,
     )
 
 

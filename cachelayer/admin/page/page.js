@@ -72,7 +72,7 @@ function fill(id, items, columns) {
     labels.forEach((label, column) => {
       const cell = row.cells[column] ?? row.insertCell(), content = columns[label](item);
       cell.dataset.label = label;
-      cell.classList.toggle("text", ["Name", "What", "By", "Process", "Figures", "Not stored", "Tables"].includes(label));
+      cell.classList.toggle("text", ["Name", "What", "By", "Process", "Figures", "Not stored", "Tables", "Path", "View"].includes(label));
       const isSame = content instanceof Node ? content.isEqualNode(cell.firstChild) : content === cell.textContent;
       if (!isSame) cell.replaceChildren(content);
     });
@@ -80,10 +80,10 @@ function fill(id, items, columns) {
   [...body.querySelectorAll("button")].find((button) => button.ariaLabel === focused)?.focus({ preventScroll: true });
 }
 
-function invalidateButton(name) {
+function invalidateButton(kind, name) {
   const button = make("button", "Invalidate");
   button.setAttribute("aria-label", `Invalidate ${name}`);
-  button.onclick = () => invalidate({ functions: [name] }, name);
+  button.onclick = () => invalidate({ [kind]: [name] }, name);
   return button;
 }
 
@@ -125,8 +125,14 @@ function show(state) {
     Errors: (f) => count(f.errors),
     "Size, mean / largest": (f) => `${bytes(f.mean_result_bytes)} / ${bytes(f.largest_result)}`,
     "Not stored": (f) => listed(f.bypassed),
-    Action: (f) => invalidateButton(f.name),
+    Action: (f) => invalidateButton("functions", f.name),
   });
+  fill("pages", state.pages, {
+    Path: (p) => p.path,
+    Requests: (p) => count(p.requests),
+    Action: (p) => (p.path.includes("…") ? "" : invalidateButton("pages", p.path)),
+  });
+  fill("splits", state.splits, { Name: (s) => s.name, View: (s) => s.view, Renders: (s) => count(s.renders) });
   fill("tables", state.tables, { Name: (t) => t.name, Invalidations: (t) => count(t.invalidations) });
   fill("dependencies", Object.entries(state.functions).filter(([, stats]) => stats.tables.length), {
     Name: ([name]) => name,
@@ -181,6 +187,9 @@ $("invalidate").onsubmit = (event) => {
   event.preventDefault();
   const name = $("name").value.trim();
   invalidate({ [$("kind").value]: [name] }, name);
+};
+$("kind").onchange = () => {
+  $("name").placeholder = $("kind").value === "pages" ? "/news/7, /news/* or a full URL" : "";
 };
 $("clear").onclick = () => {
   if (confirm(`Clear all of ${$("namespace").textContent}? Every page will be computed again.`)) {

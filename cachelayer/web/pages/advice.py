@@ -12,6 +12,7 @@ from cachetools import LRUCache
 
 from cachelayer.core.engine import Engine
 from cachelayer.logs import log
+from cachelayer.serialization.redaction import shown_name
 from cachelayer.web.fingerprints.connections import is_connection
 from cachelayer.web.http.key_rules import HOLDERS, Pairs, header_name
 
@@ -109,6 +110,8 @@ class Advice:
             personal = {name for name in changed if _is_personal(name, values.get(name))}
             ids = {name for name, value in now.items() if self._is_like_an_id(name, value)}
             for name in changed:
+                if name.startswith(("header:", "cookie:")):
+                    self._engine.pages.count_split(self._view, name[:7] + shown_name(name[7:]))
                 # Whatever changes along with the user may be what identifies the user.
                 if not personal and name.startswith(("header:", "cookie:", "context:", *HOLDERS)):
                     self._count_split(name, _IGNORE.format(name) if name in ids else _NEEDED)

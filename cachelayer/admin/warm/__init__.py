@@ -1,0 +1,1 @@
+"""`cachelayer warm`: reading sitemaps, and requesting their pages as a browser would."""
