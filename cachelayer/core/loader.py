@@ -18,6 +18,8 @@ from cachelayer.runtime.load_context import (
     UNKNOWN,
     Load,
     current,
+    inherit,
+    private_check,
     running,
 )
 from cachelayer.runtime.runtimes import Runtime
@@ -90,6 +92,8 @@ async def _outcomes(
         for index, call in enumerate(calls):
             value = result[index] if is_batch else result
             payload = engine.codec.encode(value, call, source.name or "the loader")
+            if (is_private := private_check.get()) and is_private(payload):
+                inherit((DO_NOT_STORE, PRIVATE))
             if source.compresses:
                 payload = compressed(payload)
             outcomes.append(outcome := Outcome(value, call.names, 0, payload))

@@ -66,6 +66,8 @@ class Load:
 current: ContextVar[Load | None] = ContextVar("cachelayer_load", default=None)
 joined: ContextVar[tuple[Any, ...]] = ContextVar("cachelayer_transactions", default=())
 """See transactions.py."""
+private_check: ContextVar[Callable[[bytes], object] | None] = ContextVar("cachelayer_private", default=None)
+"""Says whether an encoded result holds something of this request alone, such as a CSRF placeholder."""
 running: set[object] = set()
 """Loads, and transactions with changes. While this is empty, a hit needn't look at either variable."""
 input_observers: list[Callable[[Load, object], None]] = []

@@ -80,7 +80,8 @@ class FrontAdapter(ViewAdapter):
 
     def parts_of(self, response: AppResponse) -> ResponseParts:
         """A page is kept uncompressed, so that one render serves both encodings."""
-        headers = [header for header in response.headers if header[0].lower() not in _OF_ONE_TRANSFER]
+        headers = self.without_ignored_cookies(response.headers)
+        headers = [header for header in headers if header[0].lower() not in _OF_ONE_TRANSFER]
         body = None if response.is_stream else response.body
         self._compresses = "accept-encoding" in responses.varies_on(headers)
         if body and responses.values(headers, "content-encoding") == ["gzip"]:

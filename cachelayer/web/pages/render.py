@@ -48,7 +48,7 @@ class Render:
     async def _run(self) -> Page | None:
         adapter, self.has_run, self.has_failed = self.adapter, True, True
         self.response = self.raised = None
-        tracker = Tracker(self._config.rules, self.query, self._note_read)
+        tracker = Tracker(adapter.rules, self.query, self._note_read)
         with untracked():  # Otherwise every page would depend on the cached session of its first visitor.
             await adapter.prepare()
         if adapter.instance is not None:
