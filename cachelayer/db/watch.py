@@ -10,9 +10,10 @@ from cachelayer.core.engine import Engine
 from cachelayer.core.invalidation import invalidate_now
 from cachelayer.db.changes import Changes
 from cachelayer.db.dialects import Dialect
+from cachelayer.db.dirty_reads import DirtyReads
 from cachelayer.db.link import Link
 from cachelayer.db.sql.effects import UNKNOWN_WRITE, Write
-from cachelayer.db.sql.words import Verb, verb_of
+from cachelayer.db.sql.words import Verb, also_reads, verb_of
 from cachelayer.errors import BackendUnavailable
 from cachelayer.logs import log
 from cachelayer.runtime.load_context import Load, Snapshot, current_load, running
@@ -56,6 +57,7 @@ class Watch:
     def __init__(self, engine: Engine, dialect: Dialect | None, database: "Database | None") -> None:
         self.engine, self._tier, self._dialect, self.database = engine, engine.local, dialect, database
         self.transaction: DatabaseTransaction | None = None
+        self.dirty_reads = DirtyReads(dialect) if dialect and dialect.can_read_uncommitted else None
         self._has_begun = False
         """The app has sent a BEGIN of its own, which the driver may not know of."""
         self._is_elsewhere = False
@@ -87,9 +89,14 @@ class Watch:
             transaction.join()
             if transaction.snapshot is None and (self._has_begun or link.in_transaction()):
                 transaction.snapshot, transaction.began_in = self._tier.snapshot(), current_load()
+        if running and (load := current_load()) and load.tier is self._tier:
+            if verb is Verb.READ:
+                self._note_rows(link, load, sql, parameters, style)
+                self._note_isolation(link, load)
+            elif also_reads(sql, verb):
+                load.inherited.update((ANY_READ, ANY_WRITE) if database else ())
+                self._note_isolation(link, load)
         if verb is Verb.READ:
-            if running and (load := current_load()) and load.tier is self._tier:
-                self._note_read(link, load, sql, parameters, style)
             plans = database and (database.plans or database.current_plans(link))
             return plans.write_by_query(sql) if plans and plans.has_routines else None
         if verb is Verb.WRITE:
@@ -124,6 +131,8 @@ class Watch:
     def end(self, link: Link, committed: bool, is_in_doubt: bool = False) -> None:
         """Call after a commit or a rollback. After a commit that failed, either may have happened."""
         transaction, self.transaction, self._has_begun = self.transaction, None, False
+        if self.dirty_reads:
+            self.dirty_reads.after_transaction()
         if transaction is None:
             return
         transaction.was_committed, changes, database = committed, transaction.changes, self.database
@@ -149,7 +158,7 @@ class Watch:
         if self.transaction:
             self.transaction.end()
 
-    def _note_read(self, link: Link, load: Load, sql: str, parameters: Any, style: str | None) -> None:
+    def _note_rows(self, link: Link, load: Load, sql: str, parameters: Any, style: str | None) -> None:
         if database := self.database:
             plans = None if self._is_elsewhere else database.current_plans(link)
             plan = plans and plans.read(sql, style)
@@ -159,6 +168,11 @@ class Watch:
                 plan.read.add_to(load.inherited, plan.places, parameters)
             else:
                 load.inherited.update((ANY_READ, ANY_WRITE))
+
+    def _note_isolation(self, link: Link, load: Load) -> None:
+        """The connection may see rows that are uncommitted, or older than the load."""
+        if self.dirty_reads and self.dirty_reads.are_possible(link):
+            load.checks[_fail] = _fail
         snapshot, began_in = self._tier.snapshot() if self._tier.replica_lag else None, None
         if transaction := self.transaction:
             if transaction.changes:
@@ -183,19 +197,12 @@ class Watch:
         database, load = self.database, current_load() if running else None
         if database is None or self._is_elsewhere:
             return UNKNOWN_WRITE
-        if load and load.tier is self._tier and re.search(r"(?i)^\s*(with|select|call)\b|\breturning\b", sql):
-            self._note_result_of_write(load, sql)
         # A migration alternates definitions and writes. Reading the schema for each would slow it down.
         plans = None if database.plans and database.is_stale and not load else database.current_plans(link)
         write = plans.write(sql, style) if plans else UNKNOWN_WRITE
         if write.unknown and (newer := database.current_plans(link, write.unknown)):
             return newer.write(sql, style)
         return write
-
-    def _note_result_of_write(self, load: Load, sql: str) -> None:
-        """It hands rows to the loader. Only those of a plain insert are sure to be the loader's own."""
-        if not re.match(r"(?is)\s*insert\b(?!.*\b(conflict|select)\b)", sql):
-            load.inherited.update((ANY_READ, ANY_WRITE))
 
     def _note_write(self, write: Write, is_certain: bool) -> DatabaseTransaction:
         transaction = self.begin()
@@ -226,6 +233,8 @@ class Watch:
             self._has_begun = not (self._dialect and self._dialect.name == "sqlite")  # Its driver knows.
         if verb in (Verb.BEGIN, Verb.OTHER) and re.search(r"(?i)\b(repeatable\s+read|serializable)\b", sql):
             self.begin().keeps_snapshot = True
+        if self.dirty_reads and verb is Verb.OTHER:
+            self.dirty_reads.after_statement(sql, self._has_begun or link.in_transaction())
         self._is_elsewhere |= bool(re.match(r"(?i)\s*use\s", sql))
         self.check_for_end(link)
 
@@ -249,6 +258,10 @@ class Watch:
             link.run(engine, lambda runtime: invalidate_now(engine, runtime, names, transaction.wait))
         except BackendUnavailable as error:
             log.warning("after a transaction: %s", error)
+
+
+async def _fail(_: object) -> bool:
+    return False
 
 
 def _is_within(inner: Load | None, outer: Load) -> bool:

@@ -148,6 +148,31 @@ def test_copy_and_composed_statements(tracked, is_debugging):
         assert count() == [(3,)]
 
 
+@on("postgresql")
+def test_copying_out_and_streaming(tracked):
+    def copy(sql):
+        with tracked.connection.cursor() as cursor, cursor.copy(sql) as transfer:
+            return str(list(transfer.rows()))
+
+    def stream(sql, *values):
+        with tracked.connection.cursor() as cursor:
+            return str(list(cursor.stream(sql, values)))
+
+    reads = [
+        Counted(tracked.cache, lambda: copy("COPY book (title) TO STDOUT")),
+        Counted(tracked.cache, lambda: copy("COPY (SELECT title FROM book) TO STDOUT")),
+        Counted(tracked.cache, lambda: stream("SELECT title FROM book WHERE id = %s", 1)),
+    ]
+    assert all("Tides" in read() for read in reads) and all(read.is_hit() for read in reads)
+    for title, write in [
+        ("Waves", lambda sql: tracked.sql(sql)),
+        ("Kelp", lambda sql: stream(f"{sql} RETURNING id")),
+        ("Shoals", lambda sql: copy(f"COPY ({sql} RETURNING id) TO STDOUT")),
+    ]:
+        write(f"UPDATE book SET title = '{title}' WHERE id = 1")
+        assert [title in read() for read in reads] == [True] * 3
+
+
 def test_our_statements_are_not_among_the_apps(with_triggers, m):
     from django.test.utils import CaptureQueriesContext
 

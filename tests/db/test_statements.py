@@ -4,6 +4,7 @@ import pytest
 
 from cachelayer_conformance.races import eventually
 from tests.db.conftest import on
+from tests.db.libraries import Counted
 
 READS = {
     "by key": ("SELECT title, pages FROM book WHERE id = %s", 1),
@@ -128,6 +129,28 @@ def test_a_write_spares_other_tables_and_one_that_matches_nothing_spares_all(tra
     tracked.sql("UPDATE author SET name = 'Al' WHERE id = 1")
     tracked.sql("DELETE FROM book WHERE id = 99")
     assert title.is_hit()
+
+
+def test_queries_that_dont_look_like_queries(with_triggers, vendor):
+    library, title = with_triggers, "SELECT title FROM book WHERE id = 1"
+    scripts = [
+        [f"-- a note\n{title} AND title <> 'look into'"],
+        [f"/* a note */ WITH b AS ({title} AND title <> 'delete') SELECT * FROM b"],
+        *{
+            "postgresql": [[f"PREPARE p AS {title}", "EXECUTE p", "DEALLOCATE p"]],
+            "mysql": [
+                [f"PREPARE p FROM '{title}'", "EXECUTE p"],
+                [f"SET STATEMENT max_statement_time = 60 FOR {title}"],
+                [f"SET @title = ({title})", "SELECT @title"],
+            ],
+            "sqlite": [],
+        }[vendor],
+    ]
+    for number, script in enumerate(scripts):
+        read = Counted(library.cache, lambda script=script: [row for row in map(library.sql, script) if row])
+        read()
+        library.sql("UPDATE book SET title = %s WHERE id = 1", f"Part {number}")
+        assert read() == [[(f"Part {number}",)]], script
 
 
 def test_executemany_and_a_write_of_many_rows(tracked):

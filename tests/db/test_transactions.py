@@ -1,6 +1,6 @@
 """Nothing uncommitted or outdated is stored, and a transaction sees its own writes."""
 
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 
@@ -8,7 +8,7 @@ from cachelayer import BackendUnavailable
 from cachelayer.db.django.connections import _TransactionsOf, add_follower, remove_follower
 from cachelayer_conformance.races import Clock, Gate, caught_up, eventually, joiners, start
 from tests.db.conftest import on
-from tests.db.libraries import Counted, DjangoLibrary
+from tests.db.libraries import Counted, DjangoLibrary, SQLAlchemyLibrary
 
 TITLE, RENAME = "SELECT title FROM book WHERE id = 1", "UPDATE book SET title = 'Waves' WHERE id = 1"
 OLD, NEW = [("Tides",)], [("Waves",)]
@@ -125,6 +125,54 @@ def test_read_committed_has_no_old_snapshot(tracked):
         tracked.sql("SELECT 1")
         tracked.elsewhere(tracked.sql, RENAME)
         assert title() == NEW and title.is_hit()
+
+
+@pytest.fixture
+def uncommitted_rename(library, database):
+    with closing(database.connect()) as other:
+        other.begin()
+        other.cursor().execute(RENAME)
+        yield
+
+
+@on("mysql")
+@pytest.mark.parametrize(
+    "lower",
+    [
+        ("SET SESSION TRANSACTION ISOLATION LEVEL READ UNCOMMITTED",),
+        ("SET SESSION tx_isolation = %s", "READ-UNCOMMITTED"),
+    ],
+)
+def test_a_dirty_read_is_not_stored(library, uncommitted_rename, lower):
+    library.track()
+    title, names = library.query(TITLE), library.query("SELECT name FROM author")
+    assert names() and names.is_hit()
+    library.sql(*lower)
+    assert title() == NEW
+    library.sql("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+    assert title() == OLD and title.is_hit()
+
+
+@on("mysql")
+def test_a_dirty_read_in_one_transaction_is_not_stored(library, uncommitted_rename):
+    library.track()
+    title = library.query(TITLE)
+    with library.transaction():
+        library.sql("SET TRANSACTION ISOLATION LEVEL READ UNCOMMITTED")
+        assert title() == NEW
+    assert title() == OLD and title.is_hit()
+
+
+@on("mysql")
+@pytest.mark.parametrize("orm", [SQLAlchemyLibrary])
+def test_a_dirty_read_by_sqlalchemys_option_is_not_stored(library, uncommitted_rename):
+    library.track()
+    title, names, usual = library.query(TITLE), library.query("SELECT name FROM author"), library.engine
+    assert names() and names.is_hit()
+    library.engine = usual.execution_options(isolation_level="READ UNCOMMITTED")
+    assert title() == NEW
+    library.engine = usual
+    assert title() == OLD and title.is_hit()
 
 
 @pytest.fixture(params=["tracked", "django_cache"])

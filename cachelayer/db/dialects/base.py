@@ -32,6 +32,7 @@ class Dialect(ABC):
     now: str
     new_id: str
     fires_for_cascades = True
+    can_read_uncommitted = False
     by_primary_key = ""
     """A hint that keeps a statement off the rows of the outbox that aren't committed yet."""
     insert_if_new = "INSERT INTO {} ON CONFLICT DO NOTHING"
@@ -42,6 +43,10 @@ class Dialect(ABC):
     @abstractmethod
     def keeps_snapshot(self, link: Link) -> bool:
         """Whether the open transaction goes on seeing the database as it was at its first statement."""
+
+    def reads_uncommitted(self, link: Link) -> bool:
+        """Whether the connection sees what others haven't committed yet."""
+        return False
 
     @abstractmethod
     def triggers(self, table: Table) -> dict[str, list[str]]:

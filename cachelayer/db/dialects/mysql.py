@@ -36,6 +36,7 @@ class MySQL(Dialect):
     now = "UNIX_TIMESTAMP()"
     new_id = "UUID()"
     fires_for_cascades = False
+    can_read_uncommitted = True
     by_primary_key = "FORCE INDEX (PRIMARY)"
     insert_if_new = "INSERT IGNORE INTO {}"
 
@@ -75,9 +76,10 @@ class MySQL(Dialect):
         )
 
     def keeps_snapshot(self, link: Link) -> bool:
-        """The variable has one name in MySQL and another in MariaDB."""
-        found = link.query("SHOW VARIABLES WHERE variable_name IN ('transaction_isolation', 'tx_isolation')")
-        return any(level != "READ-COMMITTED" for _, level in found)
+        return _isolation_level(link) != "READ-COMMITTED"
+
+    def reads_uncommitted(self, link: Link) -> bool:
+        return _isolation_level(link) == "READ-UNCOMMITTED"
 
     def triggers(self, table: Table) -> dict[str, list[str]]:
         def keys(row: str) -> str:
@@ -119,6 +121,12 @@ class MySQL(Dialect):
         return (
             f"DELETE o FROM {self.outbox} o {self.by_primary_key} WHERE cache = '{cache}' AND id IN ({ids})"
         )
+
+
+def _isolation_level(link: Link) -> str:
+    """The variable has one name in MySQL and another in MariaDB."""
+    found = link.query("SHOW VARIABLES WHERE variable_name IN ('transaction_isolation', 'tx_isolation')")
+    return str(found[0][1])
 
 
 def _keys_and_cascades(

@@ -11,13 +11,13 @@ from typing import Any, Protocol
 
 from django.db import connections
 from django.db.backends.base.base import NO_DB_ALIAS, BaseDatabaseWrapper
-from django.db.backends.utils import CursorWrapper
 from django.db.transaction import Atomic
 
 from cachelayer.core.engine import Engine
 from cachelayer.db.cursors import FetchedCursor
 from cachelayer.db.dialects import DIALECTS
 from cachelayer.db.django import internals
+from cachelayer.db.django.cursor_methods import wrap_cursor_methods
 from cachelayer.db.link import Link, text_of
 from cachelayer.db.watch import Watch
 
@@ -90,7 +90,7 @@ def _link(wrapper: Any) -> DjangoLink:
     link: DjangoLink | None = wrapper.__dict__.get("_cachelayer")
     if link is None:
         link = wrapper._cachelayer = DjangoLink(wrapper)
-        _wrap_bulk_methods()  # The backend's own cursor class is imported by now.
+        wrap_cursor_methods(_reporting_block)  # The backend's own cursor class is imported by now.
     if link.followers is not _followers or link.name != wrapper.settings_dict["NAME"]:  # Tests change it.
         _renew_watches(link)
     return link
@@ -154,10 +154,11 @@ def _reporting(execute: Any, many: bool) -> Callable[..., Any]:
 
 
 @contextmanager
-def _reporting_block(cursor: Any, sql: str) -> Iterator[None]:
+def _reporting_block(cursor: Any, sql: str, parameters: Any) -> Iterator[None]:
     """For the calls that don't go through `execute`."""
     link, rows = _link(cursor.db), None
-    writes = [(watch, watch.before(link, sql, None, None)) for watch in link.watches]
+    style = None if parameters is None else "format"
+    writes = [(watch, watch.before(link, sql, parameters, style)) for watch in link.watches]
     try:
         yield
         rows = -1
@@ -165,60 +166,6 @@ def _reporting_block(cursor: Any, sql: str) -> Iterator[None]:
         for watch, write in writes:
             if write is not None:
                 watch.after(link, sql, write, rows)
-
-
-_BULK_METHODS = {"callproc": "CALL {}()", "copy_from": "COPY {}", "copy_to": "SELECT * FROM {}"}
-_BULK_METHODS |= dict.fromkeys(["copy", "copy_expert", "executescript"], "{}")
-
-
-def _bulk_method(name: str, own: Any) -> Callable[..., Any]:
-    def call(cursor: Any, *args: Any, **kwargs: Any) -> Any:
-        return own(cursor, *args, **kwargs) if own else getattr(cursor.cursor, name)(*args, **kwargs)
-
-    def statement(cursor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        given = (*args, None, None)[name in ("copy_from", "copy_to")]
-        given = given or next(
-            (kwargs[key] for key in ("statement", "sql", "table", "procname") if key in kwargs), ""
-        )
-        return _BULK_METHODS[name].format(text_of(given, cursor.db.connection))
-
-    def method(cursor: Any, *args: Any, **kwargs: Any) -> Any:
-        with _reporting_block(cursor, statement(cursor, args, kwargs)):
-            return call(cursor, *args, **kwargs)
-
-    @contextmanager
-    def copy(cursor: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        with (
-            _reporting_block(cursor, statement(cursor, args, kwargs)),
-            call(cursor, *args, **kwargs) as stream,
-        ):
-            yield stream
-
-    return copy if name == "copy" else method
-
-
-class _BulkMethod:
-    """It is there only if the driver's cursor has the method, since programs tell drivers apart by that."""
-
-    def __init__(self, name: str, own: Any) -> None:
-        self._name, self._own, self._method = name, own, _bulk_method(name, own)
-
-    def __get__(self, cursor: Any, _: type) -> Any:
-        if cursor is None:
-            return self._method
-        if not self._own:
-            getattr(cursor.cursor, self._name)
-        return functools.partial(self._method, cursor)
-
-
-def _wrap_bulk_methods(cls: Any = CursorWrapper) -> None:
-    for name in _BULK_METHODS:
-        own = vars(cls).get(name)
-        if not isinstance(own, _BulkMethod) and (own or cls is CursorWrapper):
-            setattr(cls, name, _BulkMethod(name, own))
-    for subclass in cls.__subclasses__():
-        if subclass.__module__.startswith("django."):
-            _wrap_bulk_methods(subclass)
 
 
 @functools.cache

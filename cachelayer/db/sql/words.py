@@ -14,6 +14,8 @@ _WRITES = re.compile(
 )
 _DYNAMIC = re.compile(r"\b(execute|dblink\w*|query_to_xml\w*|crosstab\w*)\b")
 _SEVERAL = re.compile(r";\s*\S")
+_COPIES_OUT = re.compile(r"\bto\s+stdout\b")
+_PLAIN_WRITES = "insert", "update", "delete", "replace", "merge", "truncate", "refresh", "copy", "load"
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|--[^\n]*|/\*.*?\*/""", re.S)
 
 
@@ -61,6 +63,8 @@ def _verb(sql: str) -> Verb:
     if verb is Verb.READ:
         writes = "into" in text and re.search(r"\binto\b", text) if first == "select" else may_write(text)
         return Verb.WRITE if writes else verb
+    if first == "copy" and _COPIES_OUT.search(text) and not may_write(text.replace("copy", "", 1)):
+        return Verb.WRITE if re.search(r"\bfrom\s*(stdin\b|program\b|')", text) else Verb.READ
     if verb is Verb.ROLLBACK and re.search(r"\bto\b", text):
         return Verb.UNDO
     if verb is Verb.DEFINE and _HARMLESS_DEFINITION.match(text):
@@ -73,6 +77,22 @@ def _verb(sql: str) -> Verb:
 
 
 _remembered_verb = lru_cache(2048)(_verb)
+
+
+def also_reads(sql: str, verb: Verb) -> bool:
+    """Whether a statement that is no plain query may still show its caller what is in the tables."""
+    text = sql.lower()
+    first = first_word(text)
+    if has_several_statements(text):
+        return True
+    if verb is not Verb.WRITE:
+        return first == "set" and bool(re.search(r"(?<!@)@[^@].*\(", text, re.S))  # SET @total = (SELECT ...)
+    if first not in _PLAIN_WRITES or (first == "copy" and _COPIES_OUT.search(text)):
+        return True
+    found = words_in(text)
+    # Only the rows that a plain insert returns are sure to be the caller's own.
+    is_plain_insert = first == "insert" and found.isdisjoint(("conflict", "duplicate", "select"))
+    return "returning" in found and not is_plain_insert
 
 
 def first_word(text: str) -> str:

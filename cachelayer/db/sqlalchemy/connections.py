@@ -33,6 +33,7 @@ class PooledLink(Link):
         self._get_autocommit = getattr(driver, "get_autocommit", None)
         self.databases: tuple[Database, ...] = ()
         self.watches: list[Watch] = []
+        self.lowering: object = None
 
     def in_transaction(self) -> bool:
         if self._is_sqlite:
@@ -49,6 +50,9 @@ class Reporter:
     def __init__(self, engine: Any) -> None:
         self._dialect = dialect = engine.dialect
         self.databases: tuple[Database, ...] = ()
+        self._lowering: object = None
+        """A new object each time that a connection is set to READ UNCOMMITTED."""
+        self._wrap("set_isolation_level", self._set_isolation_level)
         self._wrap("do_execute", self._execute)
         self._wrap("do_executemany", self._execute_many)
         self._wrap("do_execute_no_params", self._execute_without_parameters)
@@ -82,7 +86,18 @@ class Reporter:
             link.watches = [
                 old.get(each) or Watch(each.engine, each.dialect, each) for each in link.databases
             ]
+        if link.lowering is not self._lowering:
+            link.lowering = self._lowering
+            for watch in link.watches:
+                if watch.dirty_reads:
+                    watch.dirty_reads.doubt()
         return link
+
+    def _set_isolation_level(self, set_level: Any, dbapi_connection: Any, level: str) -> None:
+        """It gets the driver's connection, from which there is no way to its link."""
+        set_level(dbapi_connection, level)
+        if "UNCOMMITTED" in level.upper():
+            self._lowering = object()
 
     def _execute(self, execute: Any, cursor: Any, sql: str, parameters: Any, context: Any = None) -> None:
         self._report(context, cursor, sql, parameters, self._dialect.paramstyle, execute, parameters, context)
