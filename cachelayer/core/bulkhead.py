@@ -7,6 +7,7 @@ permits of the loads that are only waiting. Among the other loads, fairness.py d
 
 import asyncio
 import threading
+import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable
 from itertools import count
@@ -21,6 +22,8 @@ from cachelayer.runtime.runtimes import Runtime, Signal
 
 _SPARE_THREADS = 0.25
 """The part of a server's threads that crawlers may not wait in."""
+_RESERVE_SECONDS, _RESERVE_FROM = 10.0, 3
+"""After a person has passed a crawl, a limit with at least so many permits keeps one for people."""
 
 
 class Permit:
@@ -37,7 +40,9 @@ class Permit:
         self.limits, self.flights, self.loop = limits, flights, loop
         self.parent, self.beneath_loop = current_load(), None if loop else asyncio._get_running_loop()
         self.answered, self.is_granted, self.ticket = Signal(), False, 0
-        self.client, self.threads, self.refusal = PROGRAM, 0, ""
+        self.client, self.refusal, self.pause = PROGRAM, "", 0.0
+        self.threads = 0
+        """Its own caller's. `client` may become another visitor, who has joined its flight."""
 
     def ask(self, may_queue: bool = True) -> bool:
         """Return whether the load may run. If not, it is in the queue, or `Overloaded` is raised."""
@@ -55,6 +60,11 @@ class Permit:
         if not self.is_granted:
             too_long = f"a load waited {load_timeout / 2:g} s for {self.limits[0].owner} to have room"
             raise self._refused(self.refusal or too_long)
+
+    async def slow_down(self, runtime: Runtime) -> None:
+        """After a refusal. A client that asks again at once would keep the event loop busy refusing it."""
+        if self.pause and self.loop:
+            await runtime.sleep(self.pause)
 
     def end(self) -> None:
         """Give the permit back, or leave the queue."""
@@ -76,6 +86,7 @@ class Bulkhead:
         self._queued: Counter[ConcurrencyLimit] = Counter()
         self._holders: defaultdict[ConcurrencyLimit, set[Permit]] = defaultdict(set)
         self._shares: FairShares[Permit] = FairShares()
+        self._reserved_until = 0.0
         self.logging = OnceAMinute()
 
     def enter(self, permit: Permit, may_queue: bool) -> None:
@@ -85,9 +96,10 @@ class Bulkhead:
             self._dispatch()
             if permit.is_granted or self._held_up_by([permit]):
                 return
-            full = self._full(permit)
-            if full and not may_queue:
+            full = self._full(permit) or permit.limits  # Or the last permit is kept for people.
+            if not may_queue:
                 return self._refuse(permit, _no_room(full[0]))
+            backlog = permit.client.backlog
             self._charge(permit)
             if overfull := [limit for limit in full if self._queued[limit] > limit.max_queued]:
                 rivals = [
@@ -95,7 +107,7 @@ class Bulkhead:
                 ]
                 self._refuse(self._heaviest([*rivals, permit]) or permit, _no_room(overfull[0]))
             elif permit.threads:
-                self._keep_threads_free(permit.threads)
+                self._keep_threads_free(permit.threads, backlog)
 
     def leave(self, permit: Permit) -> None:
         with self._lock:
@@ -133,18 +145,16 @@ class Bulkhead:
 
     def _visitors(self) -> list[Permit]:
         """The queued loads that can lose their place."""
-        return (
-            [each for each in list(self._queue) if each.client is not PROGRAM]
-            if self._shares.visitors
-            else []
-        )
+        if not self._shares.visitors:
+            return []
+        return [permit for permit in list(self._queue) if permit.client is not PROGRAM]
 
     def _heaviest(self, permits: list[Permit]) -> Permit | None:
         """The latest load of the heaviest client, but no load that a running one waits for."""
         permits.sort(key=lambda permit: (self._shares.weight(permit), permit.ticket), reverse=True)
         return next((permit for permit in permits if not self._held_up_by([permit])), None)
 
-    def _keep_threads_free(self, threads: int) -> None:
+    def _keep_threads_free(self, threads: int, backlog: int) -> None:
         """A request that finds no thread waits in the server, where no order of ours can help it."""
         waiting = [permit for permit in self._visitors() if permit.threads]
         running = {
@@ -152,12 +162,16 @@ class Bulkhead:
         }
         if len(waiting) + len(running) > threads * (1 - _SPARE_THREADS):
             heaviest = self._heaviest(waiting)
-            if heaviest and self._shares.is_crawling(heaviest):
+            if heaviest and (self._is_crawling(heaviest) or backlog > heaviest.limits[0].max_queued):
                 owner = heaviest.limits[0].owner
                 self._refuse(heaviest, f"{owner} is busy, and few of the server's {threads} threads are free")
 
+    def _is_crawling(self, permit: Permit) -> bool:
+        return self._shares.is_crawling(permit, permit.client)
+
     def _refuse(self, permit: Permit, why: str) -> None:
         self._dequeue(permit)
+        permit.pause = self._shares.note_refusal(permit)
         self._shares.remove(permit)
         permit.refusal = why
         permit.answered.set()
@@ -185,12 +199,24 @@ class Bulkhead:
         for permit, held_up in needed.items():
             if all(self._may_borrow(limit, held_up) for limit in self._full(permit)):
                 return permit
-        if not (ready := [permit for permit in firsts if not self._full(permit)]):
-            return self._deadlocked(list(needed))
-        if not self._shares.visitors:
+        ready = [permit for permit in firsts if not self._full(permit)]
+        if ready and not self._shares.visitors:
             return ready[0]
-        rivals = [permit for first in ready for permit in self._lines[self._queue[first]]]
-        return min(rivals, key=lambda permit: (self._shares.rank(permit), permit.ticket))
+        return self._fairest(ready) or self._deadlocked(list(needed))
+
+    def _fairest(self, firsts: list[Permit]) -> Permit | None:
+        now, rivals = time.monotonic(), list[Permit]()
+        for first in firsts:
+            line = list(self._lines[self._queue[first]])
+            is_reserved = now < self._reserved_until and any(
+                len(self._holders[limit]) + 1 == limit.permits >= _RESERVE_FROM for limit in first.limits
+            )
+            rivals += [permit for permit in line if not self._is_crawling(permit)] if is_reserved else line
+        best = min(rivals, key=lambda permit: (self._shares.rank(permit), permit.ticket), default=None)
+        is_person = best and best.client is not PROGRAM and not self._is_crawling(best)
+        if is_person and any(map(self._is_crawling, self._visitors())):
+            self._reserved_until = now + _RESERVE_SECONDS
+        return best
 
     def _full(self, permit: Permit) -> list[ConcurrencyLimit]:
         return [limit for limit in permit.limits if len(self._holders[limit]) >= limit.permits]

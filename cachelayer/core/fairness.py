@@ -19,6 +19,7 @@ HEAVY = 16
 CRAWLERS_TURN = 20
 """A crawler goes next after this many others have passed it. Search engines drop pages they can't get."""
 _MAX_CLIENTS, _FORGET_AFTER = 4096, 60.0
+_PAUSE_PER_REFUSAL, _LONGEST_PAUSE = 0.01, 1.0
 
 
 class Client(NamedTuple):
@@ -28,6 +29,8 @@ class Client(NamedTuple):
     is_crawler: bool = False
     threads: int = 0
     """The size of the server's thread pool, if the client holds one of those threads while it waits."""
+    backlog: int = 0
+    """How many requests were waiting for one of those threads."""
 
 
 PROGRAM = Client("")
@@ -42,6 +45,7 @@ class _Usage:
     asked: int = 0
     """How many loads had to wait or were refused, since the last long pause."""
     queued: int = 0
+    refused: int = 0
     last_turn: int = 0
 
 
@@ -81,6 +85,13 @@ class FairShares(Generic[T]):
             is_passing = self._crawlers and not share.client.is_crawler
             self._crawlers_passed = self._crawlers_passed + 1 if is_passing else 0
 
+    def note_refusal(self, load: T) -> float:
+        """Return how long to hold the answer back. It grows with each refusal at the load's address."""
+        if not (share := self._shares.get(load)) or share.client is PROGRAM:
+            return 0
+        share.address.refused += 1
+        return min(_PAUSE_PER_REFUSAL * (share.address.refused - 1), _LONGEST_PAUSE)
+
     def lightest(self, clients: Iterable[Client]) -> Client:
         def weight(client: Client) -> tuple[int, ...]:
             usages = map(self._usage.get, _keys(client))
@@ -116,10 +127,13 @@ class FairShares(Generic[T]):
             own.asked,
         )
 
-    def is_crawling(self, load: T) -> bool:
-        """Whether its client says that it is a crawler, or acts like one."""
+    def is_crawling(self, load: T, client: Client) -> bool:
+        """Whether the load's client says that it is a crawler, or acts like one."""
+        if client.is_crawler or client is PROGRAM:
+            return client.is_crawler
         share = self._shares.get(load)
-        return share is not None and (share.client.is_crawler or share.own.asked >= HEAVY)
+        own = share.own if share else self._usage.get(_keys(client)[1])
+        return own is not None and own.asked >= HEAVY
 
     def _count(self, share: _Share, change: int) -> None:
         share.address.queued += change
@@ -129,4 +143,4 @@ class FairShares(Generic[T]):
 
 
 def _keys(client: Client) -> tuple[Hashable, Hashable]:
-    return (client.address, client.is_crawler), client
+    return (client.address, client.is_crawler), (client.address, client.is_crawler, client.identity)

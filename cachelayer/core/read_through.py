@@ -218,6 +218,8 @@ async def _miss(
         if permit:
             permit.end()
     engine.flights.end(flight, claim.outcome)
+    if permit:
+        await permit.slow_down(runtime)
     return claim.outcome
 
 

@@ -11,7 +11,7 @@ from cachelayer.core.loader import run_loader
 from cachelayer.core.outcomes import to_write
 from cachelayer.core.policy import Policy
 from cachelayer.core.singleflight import Outcome
-from cachelayer.errors import BackendUnavailable
+from cachelayer.errors import BackendUnavailable, Overloaded
 from cachelayer.local.entries import Call
 from cachelayer.runtime.load_context import DO_NOT_STORE, PRIVATE, Load, current_load, inherit
 from cachelayer.runtime.runtimes import Runtime
@@ -51,6 +51,10 @@ async def load_apart(
             with suppress(BackendUnavailable):  # The write that follows meets the same failure.
                 async with engine.shared.session(runtime) as store:
                     since = await last_sound_position(engine, store, this, call, outcome.names, since, mark)
+    except Overloaded:
+        if permit:
+            await permit.slow_down(runtime)
+        raise
     finally:
         local.kept_marks.pop(this, None)
         if permit:

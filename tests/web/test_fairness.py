@@ -115,6 +115,43 @@ async def test_a_crawler_is_not_starved_by_a_heavy_client(busy):
     assert (order.split().index("b1"), refused) == (CRAWLERS_TURN, f"h{CRAWLERS_TURN + 4}")
 
 
+async def test_once_a_person_has_passed_a_crawl_the_last_permit_is_kept_for_people(open_cache):
+    site = Site(open_cache("memory://"), max_concurrent=3, max_queued=4)
+    gates = {name: asyncio.Event() for name in f"{many('b', 8)} p1 p2".split()}
+    site.may_end.set()
+    site.inside = lambda name: gates[name].wait()
+
+    async def end(name):
+        gates[name].set()
+        await next(task for task, its_name in site.tasks.items() if its_name == name)
+        site.order.remove(name)
+        await site.settle()
+
+    await site.ask(many("b", 6), BOT)
+    await site.ask("p1")
+    await end("b0")
+    await end("p1")
+    await site.ask("b6 b7", BOT)
+    assert (site.order, queued(site.cache)) == (["b1", "b2"], 4)
+    await site.ask("p2")
+    assert site.order == ["b1", "b2", "p2"]
+    for gate in gates.values():
+        gate.set()
+    assert (await site.finish())[1] == "b7"
+
+
+async def test_a_client_that_is_refused_again_and_again_waits_ever_longer_for_the_answer(busy, monkeypatch):
+    site, pauses = await busy(max_queued=0), []
+
+    async def sleep(seconds):
+        pauses.append(seconds)
+
+    monkeypatch.setattr(site.cache._engine.asyncio, "sleep", sleep)
+    await site.ask(f"{many('h', 110)} p1")
+    assert (len(pauses), pauses[0], pauses[-1], sorted(pauses)) == (109, 0.01, 1, pauses)
+    await site.finish()
+
+
 async def test_the_log_says_once_that_crawlers_are_refused(busy, caplog):
     site = await busy(max_queued=0)
     await site.ask("p1")
@@ -238,3 +275,24 @@ def test_crawlers_leave_some_of_gunicorns_threads_free():
         fetch(server, "/finish")
         assert [page.status for page in results([person])] == [200]
         assert sorted(page.status for page in results(crawl)) == [200] * 2 + [503] * 6
+
+
+def test_a_backlog_in_the_server_counts_as_a_full_queue(open_cache, origin, monkeypatch):
+    app, cache, backlog = flask.Flask(__name__), open_cache("memory://"), 0
+    app.get("/<name>")(for_flask.cached_view(cache, 60, max_concurrent=1)(lambda name: origin.read()))
+    monkeypatch.setattr("cachelayer.web.pages.visitors._thread_pool", lambda: (2, backlog))
+
+    def get(name, address):
+        return app.test_client().get(f"/{name}", environ_base={"REMOTE_ADDR": address}).status_code
+
+    gate = origin.pause()
+    calls = [start(get, "first", "10.0.0.1")]
+    gate.wait()
+    for name in ("h1", "h2"):  # A burst is not refused.
+        calls.append(start(get, name, "10.0.0.1"))
+        eventually(lambda: queued(cache) == len(calls) - 1)
+    backlog = 101
+    calls.append(start(get, "p1", "10.0.0.2"))
+    eventually(calls[2].done)
+    gate.open()
+    assert results(calls) == [200, 200, 503, 200]

@@ -1,6 +1,7 @@
 """Whose render it is, so that the queue of `max_concurrent` is fair."""
 
 import sys
+from contextlib import suppress
 from functools import lru_cache
 from types import FrameType
 
@@ -9,6 +10,7 @@ from cachelayer.runtime.load_context import current_load
 from cachelayer.web.http.adapter import RequestAdapter
 from cachelayer.web.http.clients import Proxies
 
+_GUNICORN = "gunicorn.workers.gthread"
 _LONGEST_AGENT = 400  # Matching takes longer for a longer text. Real ones have under 300 characters.
 
 
@@ -47,7 +49,7 @@ def _client_of(adapter: RequestAdapter, proxies: Proxies) -> Client:
     address = proxies.client(adapter.peer_address(), forwarded_for, "its part of max_concurrent's queue")
     # A proxy appends the last hop, so a client can't vary that one.
     identity = hash((agent, (forwarded_for or "").rpartition(",")[2]))
-    return Client(address, identity, _is_crawler(agent[:_LONGEST_AGENT]), _server_threads())
+    return Client(address, identity, _is_crawler(agent[:_LONGEST_AGENT]), *_thread_pool())
 
 
 @lru_cache(1024)
@@ -57,12 +59,15 @@ def _is_crawler(agent: str) -> bool:
     return bool(is_crawler(agent))
 
 
-def _server_threads() -> int:
-    """The size of the pool that this thread serves requests in, or 0. WSGI has no way to ask for it."""
+def _thread_pool() -> tuple[int, int]:
+    """The size and the backlog of the pool that serves this request, or 0. WSGI has no way to ask."""
     if uwsgi := sys.modules.get("uwsgi"):
-        return int(getattr(uwsgi, "cores", 0))
-    frame: FrameType | None = sys._getframe() if "gunicorn.workers.gthread" in sys.modules else None
-    while frame and frame.f_globals.get("__name__") != "gunicorn.workers.gthread":
+        return getattr(uwsgi, "cores", 0), 0
+    frame: FrameType | None = sys._getframe() if _GUNICORN in sys.modules else None
+    while frame and frame.f_globals.get("__name__") != _GUNICORN:
         frame = frame.f_back
-    settings = getattr(frame.f_locals.get("self"), "cfg", None) if frame else None
-    return int(getattr(settings, "threads", 0))
+    if frame:
+        with suppress(AttributeError, KeyError):  # None of this is gunicorn's public API.
+            worker = frame.f_locals["self"]
+            return worker.cfg.threads, worker.tpool._work_queue.qsize()
+    return 0, 0
