@@ -55,6 +55,7 @@ class Database:
         self._retry_at, self._unknown = 0.0, set[str]()
         self._invalidations, self._backlogs = Counter[bytes](), list[Backlog]()
         self._outbox = Outbox(dialect, _cache_id(engine))
+        self._seen_by_last_poll: set[str] | None = None
         self._lock, self._poller = process.Lock(), list[Poller]()
         process.on_restart(self._restart)
 
@@ -73,6 +74,7 @@ class Database:
                 interval = self.engine.settings.max_staleness / _POLLS_IN_MAX_STALENESS
                 interval = min(max(interval, _SHORTEST_POLL), _LONGEST_POLL)
                 self.engine.local.kept_marks[self] = self.engine.local.mark
+                self._seen_by_last_poll = None
                 self._poller.append(Poller(self, self._with_connection, interval))
         for poller in self._poller:
             await runtime.wait(poller.ready, self.engine.settings.timeout)
@@ -83,6 +85,7 @@ class Database:
             pollers, self._poller, self.is_started = self._poller, [], False
         for poller in pollers:
             poller.stop()
+        self._seen_by_last_poll = None
         self.engine.local.kept_marks.pop(self, None)
 
     @contextmanager
@@ -120,21 +123,33 @@ class Database:
 
     def upkeep(self, link: Link) -> None:
         schema = self.read_schema(link).catalog.schema
-        if schema.can_drain:
-            self._backlogs = self._outbox.backlogs(link)
-            with self.dialect.without_waiting(link), suppress(Exception):  # There is time for another try.
-                self._outbox.renew(link)
         link.commit()
+        if schema.can_drain:
+            with self._outbox.visit(link) as visit:
+                self._backlogs = self._outbox.backlogs(visit)
+                with self.dialect.without_waiting(visit), suppress(Exception):  # There is time to try again.
+                    self._outbox.renew(visit)
+                visit.commit()
 
     def poll(self, link: Link) -> bool:
         """Drain the outbox, and return whether there is one."""
         if not (self.plans and self.plans.catalog.schema.can_drain):
             return False
-        while (batch := self._outbox.read(link, _ROWS_FOR_THE_POLLER)) and self._take(link, batch, set()):
-            if not batch.overflow:
-                break
-        link.rollback()
+        with self._outbox.visit(link) as visit:
+            batch = self._outbox.read(visit, _ROWS_FOR_THE_POLLER)
+            if not self._is_left_to_its_writer(batch):
+                while self._take(visit, batch, set()) and batch.overflow:
+                    batch = self._outbox.read(visit, _ROWS_FOR_THE_POLLER)
         return True
+
+    def _is_left_to_its_writer(self, batch: Batch) -> bool:
+        """Where our write could fail its next transaction, a writer gets one round to drain its rows."""
+        if not self.dialect.has_one_writer:
+            return False
+        before, self._seen_by_last_poll = self._seen_by_last_poll, {change.id for change in batch.changes}
+        if before is None or batch.overflow or self._outbox.cache not in batch.caches:
+            return False
+        return all(change.id not in before for change in batch.changes)
 
     def sign_off(self, link: Link) -> None:
         if self.engine.shared.listener.inline and self.plans and self.plans.catalog.schema.can_drain:
@@ -190,16 +205,14 @@ class Database:
         self.is_stale |= changes.schema
         if may_drain and catalog and catalog.schema.can_drain and not (changes.schema or self.is_stale):
             try:
-                batch = self._outbox.read(link, _ROWS_FOR_A_WRITER)
-                self._take(link, batch, changes.names_beyond(catalog, batch.tables()))
-                link.rollback()
+                with self._outbox.visit(link) as visit:
+                    batch = self._outbox.read(visit, _ROWS_FOR_A_WRITER)
+                    self._take(visit, batch, changes.names_beyond(catalog, batch.tables()))
                 if self.engine.local.enabled:  # Another process may have been the one to deliver our rows.
                     link.run(self.engine, partial(catch_up, self.engine))
                 return
             except Exception as error:
                 self.warn("draining the outbox of", error)
-                with suppress(Exception):
-                    link.rollback()
             except BaseException:
                 postpone(self.engine, list(self.names_of(changes)))
                 raise

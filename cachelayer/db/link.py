@@ -50,6 +50,37 @@ class Link:
         return run(flow(engine.blocking))
 
 
+class ReadCommittedLink(Link):
+    """Runs our statements at PostgreSQL's READ COMMITTED, whatever the connection is set to."""
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link.connection)
+        self._link, self._has_begun = link, False
+
+    def query(self, sql: str) -> list[Row]:
+        if not self._has_begun:
+            self._has_begun = True
+            begin = "BEGIN" if self.connection.autocommit else "SET TRANSACTION"
+            self._link.query(f"{begin} ISOLATION LEVEL READ COMMITTED")
+        return self._link.query(sql)
+
+    def commit(self) -> None:
+        self._end("COMMIT", self._link.commit)
+
+    def rollback(self) -> None:
+        self._end("ROLLBACK", self._link.rollback)
+
+    def _end(self, statement: str, through_driver: Callable[[], None]) -> None:
+        had_begun, self._has_begun = self._has_begun, False
+        if had_begun and self.connection.autocommit:  # The driver may not know of the transaction.
+            self._link.query(statement)
+        else:
+            through_driver()
+
+    def run(self, engine: Engine, flow: Callable[[Runtime], Coroutine[Any, Any, T]]) -> T:
+        return self._link.run(engine, flow)
+
+
 def text_of(sql: Any, connection: Any) -> str:
     """Drivers also take bytes, and psycopg its composed statements."""
     if hasattr(sql, "as_string"):

@@ -7,11 +7,12 @@ gone knows that it was delivered, and a crash at any step only has it delivered 
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from cachelayer.db.changes import whole_tables
 from cachelayer.db.dialects import Dialect
-from cachelayer.db.link import Link
+from cachelayer.db.link import Link, ReadCommittedLink
 from cachelayer.db.sql.catalog import Catalog, Reach
 from cachelayer.serialization.table_names import ANY_READ, ANY_WRITE, SCHEMA, key_prefix, key_value
 
@@ -51,13 +52,32 @@ class Outbox:
     def __init__(self, dialect: Dialect, cache: str) -> None:
         self._dialect, self.cache = dialect, cache
         self._waiting = f"FROM {dialect.outbox} WHERE cache IN ('', '{cache}')"
+        self._has_met_serializable = False
+
+    @contextmanager
+    def visit(self, link: Link) -> Iterator[Link]:
+        """Gives the link to use, and rolls back what the block hasn't committed.
+
+        Every writer adds to the outbox. So a serializable read of it would conflict with them all.
+        """
+        link = ReadCommittedLink(link) if self._has_met_serializable else link
+        try:
+            yield link
+        except BaseException:
+            with suppress(Exception):
+                link.rollback()
+            raise
+        link.rollback()
 
     def read(self, link: Link, limit: int) -> Batch:
         """The caches are read along with the rows, so one that subscribed before a row's commit is there."""
         rows = link.query(
             f"SELECT * FROM (SELECT id, cache, table_name, old_keys, new_keys {self._waiting}"
-            f" LIMIT {limit}) r UNION ALL SELECT NULL, cache, NULL, NULL, NULL FROM {self._dialect.caches}"
+            f" LIMIT {limit}) r UNION ALL"
+            f" SELECT NULL, cache, {self._dialect.isolation_level}, NULL, NULL FROM {self._dialect.caches}"
         )
+        if any(row[0] is None and row[2] == "serializable" for row in rows):
+            self._has_met_serializable = True
         changes = [Change(*row) for row in rows if row[0] is not None]
         caches = {row[1] for row in rows if row[0] is None and _is_plain(row[1])}
         if len(changes) < limit:

@@ -3,13 +3,14 @@
 import json
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import pytest
 
 from cachelayer.admin.cli import main
 from cachelayer.db import outbox, poller
 from cachelayer.db.database import Database
+from cachelayer.db.link import Link
 from cachelayer_conformance.races import PATIENCE, eventually, start
 from tests.db.conftest import on
 from tests.db.libraries import SQLAlchemyLibrary
@@ -255,3 +256,35 @@ def test_what_operators_see(with_triggers, database, shared_redis, namespace, ca
     done = subprocess.run(program, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 1 and waiting(database) == 1
     assert "without current triggers: later" in done.stdout and "nobody drains" in done.stdout
+
+
+@on("sqlite")
+def test_the_poller_leaves_new_rows_to_their_writer(with_triggers, database, cleanup):
+    [followed], link = with_triggers.tracker._databases, Link(database.connect())
+    cleanup.callback(link.close)
+    followed.close()
+    followed.poll(link)
+    database.execute("UPDATE shelf SET label = 'x'")  # As if its writer were about to drain it.
+    with with_triggers.transaction():
+        with_triggers.sql("SELECT * FROM book")
+        followed.poll(link)
+        with_triggers.sql("UPDATE book SET pages = 1")  # It fails if anybody has written since the read.
+    database.execute("UPDATE shelf SET label = 'y'")
+    followed.poll(link), followed.poll(link)
+    assert database.execute(f"SELECT * FROM {database.outbox}") == []
+
+
+@on("postgresql")
+@pytest.mark.parametrize("in_transaction", [False, True])
+def test_draining_doesnt_fail_a_serializable_transaction(library, database, cleanup, in_transaction):
+    database.execute(f"ALTER DATABASE {database.name} SET default_transaction_isolation = serializable")
+    library.track(True)._databases[0].close()  # Only the writer drains.
+    library.sql("UPDATE shelf SET label = 'x'")
+    other = cleanup.enter_context(database.connect())
+    with other.transaction():  # It can come before our write, unless the drain has to come before it.
+        other.execute("SELECT * FROM shelf")
+        with library.transaction() if in_transaction else nullcontext():
+            library.sql("UPDATE shelf SET label = 'y'")
+        other.execute("UPDATE book SET pages = 1")
+    assert library.sql("SHOW transaction_isolation") == [("serializable",)]
+    assert database.execute(f"SELECT table_name FROM {database.outbox}") == [("book",)]

@@ -33,6 +33,10 @@ class Dialect(ABC):
     new_id: str
     fires_for_cascades = True
     can_read_uncommitted = False
+    has_one_writer = False
+    """A write of ours fails an app's transaction that has read, and goes on to write."""
+    isolation_level = "NULL"
+    """SQL for it, where a serializable transaction of ours can make the app's fail."""
     by_primary_key = ""
     """A hint that keeps a statement off the rows of the outbox that aren't committed yet."""
     insert_if_new = "INSERT INTO {} ON CONFLICT DO NOTHING"

@@ -139,6 +139,7 @@ class PostgreSQL(Dialect):
     outbox, caches = f"{_HOME}.outbox", f"{_HOME}.caches"
     now = "extract(epoch FROM statement_timestamp())::bigint"
     new_id = "gen_random_uuid()::text"
+    isolation_level = "current_setting('transaction_isolation')"
 
     def read_schema(self, link: Link) -> Schema:
         [(database, is_replica, has_outbox, has_rights)] = link.query(_ABOUT)

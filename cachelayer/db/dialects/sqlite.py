@@ -29,6 +29,7 @@ class SQLite(Dialect):
     name = "sqlite"
     now = "CAST(strftime('%s', 'now') AS integer)"
     new_id = "hex(randomblob(16))"
+    has_one_writer = True
 
     def read_schema(self, link: Link) -> Schema:
         files = {name: file for _, name, file in link.query("PRAGMA database_list")}
