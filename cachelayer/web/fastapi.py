@@ -122,6 +122,7 @@ def _wrap(view: Interceptor, function: Callable[..., Any]) -> Callable[..., Any]
                 partial(function, *args, **kwargs), blocks
             )  # By other code, not by a router.
         adapter = StarletteAdapter(request, injected, blocks)
+        adapter.wrapper = endpoint
         adapter.instance = args[0] if args and isinstance(args[0], HTTPEndpoint) else kwargs.get("self")
         return await view.serve(view.engine.asyncio, adapter, function, args, kwargs)
 

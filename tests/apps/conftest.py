@@ -43,6 +43,14 @@ def site_with_triggers(new_site, seeded):
         yield site.serve()
 
 
+@pytest.fixture(scope="module")
+def whole_site(new_site, seeded):
+    """The app's own URLs and views, cached by the middleware."""
+    with new_site(copy_of=seeded, settings="middleware_settings") as site:
+        site.install_triggers()
+        yield site.serve()
+
+
 @pytest.fixture(params=["without_triggers", "with_triggers"])
 def site(request):
     return request.getfixturevalue(f"site_{request.param}")

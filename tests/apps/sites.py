@@ -22,13 +22,13 @@ HIT = "cachelayer; hit"
 class Site(ExitStack):
     """One of the packages beside this file, with a new database and a new namespace."""
 
-    def __init__(self, package, postgres, redis, media, copy_of=None):
+    def __init__(self, package, postgres, redis, media, copy_of=None, settings="settings"):
         super().__init__()
         self.package, self._port = package, postgres.port
         self.database = f"site_{uuid4().hex}"
         self.has_triggers = False
         self._environment = {
-            "DJANGO_SETTINGS_MODULE": f"tests.apps.{package}.settings",
+            "DJANGO_SETTINGS_MODULE": f"tests.apps.{package}.{settings}",
             "SITE_POSTGRES_PORT": str(postgres.port),
             "SITE_DATABASE": self.database,
             "SITE_CACHE": f"{redis.url}?namespace={self.database}&timeout=5",
@@ -74,7 +74,7 @@ class Visitor(httpx.Client):
     """Keeps cookies and fills in forms. Each request has a new connection, so both workers get some."""
 
     def __init__(self, url):
-        super().__init__(base_url=url, timeout=60, trust_env=False)
+        super().__init__(base_url=url, timeout=60, trust_env=False, verify=False)  # It has no TLS to set up.
 
     def cached(self, path):
         """Ask for a page until it is stored, and return the hit."""
@@ -118,3 +118,23 @@ def html(page):
 
 def texts(page, selector):
     return [" ".join(element.text.split()) for element in html(page).select(selector)]
+
+
+LANGUAGES = "en-GB,en;q=0.9", "en-US,en;q=0.9", "ko-KR,ko;q=0.9,en;q=0.8", "de,en-US;q=0.7,en;q=0.3"
+COOKIES = (
+    *("_ga", "_ga_7QX2", "_gid", "_fbp", "_gcl_au", "OptanonConsent", "CookieConsent", "__stripe_mid"),
+    *("intercom-id-x1", "__zlcmid", "_hjSessionUser_31", "_vwo_uuid_v2", "wcs_bt", "csrftoken", "sessionid"),
+)
+
+
+def new_browser(site, chance):
+    """Someone who has never been here, or whose session has ended, with what vendors' scripts have set."""
+    browser = site.visitor()
+    browser.headers["User-Agent"] = f"Mozilla/5.0 (X11; Linux x86_64) Chrome/{chance.randrange(120, 150)}.0"
+    browser.headers["Accept"] = "text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8"
+    browser.headers["Accept-Language"] = chance.choice(LANGUAGES)
+    if referrer := chance.choice([None, "https://www.google.com/", "https://search.naver.com/"]):
+        browser.headers["Referer"] = referrer
+    for name in chance.sample(COOKIES, chance.randrange(len(COOKIES))):
+        browser.cookies.set(name, chance.randbytes(16).hex(), "127.0.0.1")
+    return browser

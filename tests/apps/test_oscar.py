@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from cachelayer_conformance.races import eventually
-from tests.apps.sites import is_hit, texts
+from tests.apps.sites import is_hit, new_browser, texts
 
 PACKAGE = "oscar_site"
 ABOUT = "/pages/about/"
@@ -171,3 +171,34 @@ def test_triggers_survive_an_upgrade_of_oscar(new_site, book):
         site.manage("migrate")
         site.seed()
         check_that_plain_sql_shows(site.serve(), book)
+
+
+def test_the_middleware_gives_new_visitors_hits(whole_site, report_hits):
+    chance, hits = random.Random(0), []
+    paths = ["/catalogue/", "/catalogue/category/books_1/", *(Book().page for _ in range(6))]
+    for _ in range(1000):
+        page = new_browser(whole_site, chance).get(chance.choice(paths)).raise_for_status()
+        assert basket_total(page) == "£0.00"
+        hits.append(is_hit(page))
+    report_hits("eight pages with forms, from a cold cache", hits)
+    assert sum(hits) >= 0.95 * len(hits)
+
+
+def test_under_the_middleware_forms_post_and_baskets_stay_apart(whole_site, book):
+    chance = random.Random(1)
+    whole_site.visitor().cached(book.page)
+    shoppers = {f"£{quantity * 10}.00": new_browser(whole_site, chance) for quantity in range(4)}
+    shoppers["£40.00"] = log_in(whole_site)
+    for quantity, shopper in enumerate(shoppers.values()):
+        assert is_hit(shopper.get(book.page)) or quantity == 4
+        if quantity:
+            buy(shopper, book, quantity)
+    for path in (book.page, "/catalogue/") * 3:
+        pages = [shopper.get(path) for shopper in shoppers.values()]
+        assert list(map(basket_total, pages)) == list(shoppers)
+        assert ["/accounts/logout/" in page.text for page in pages] == [False] * 4 + [True]
+    assert shoppers["£40.00"].get("/dashboard/").status_code == 200
+    assert shoppers["£0.00"].get("/dashboard/").status_code == 302
+
+    edit(shoppers["£40.00"], book, price="7.00")
+    assert texts(whole_site.visitor().get(book.page), ".product_main .price_color") == ["£7.00"]

@@ -7,7 +7,7 @@ from uuid import uuid4
 import pytest
 
 from cachelayer_conformance.races import eventually
-from tests.apps.sites import html, is_hit, texts
+from tests.apps.sites import html, is_hit, new_browser, texts
 
 PACKAGE = "wagtail_site"
 HOME = 3
@@ -38,8 +38,8 @@ class Editor:
     def confirm(self, page, action):
         self.browser.submit(f"/admin/pages/{page}/{action}/", f"form[action$='/{action}/']")
 
-    def set_privacy(self, page, kind):
-        fields = {"restriction_type": kind, "csrfmiddlewaretoken": self.browser.cookies["csrftoken"]}
+    def set_privacy(self, page, kind, **fields):
+        fields |= {"restriction_type": kind, "csrfmiddlewaretoken": self.browser.cookies["csrftoken"]}
         self.browser.post(f"/admin/pages/{page}/privacy/", data=fields).raise_for_status()
 
 
@@ -210,3 +210,32 @@ def test_triggers_survive_an_upgrade_of_wagtail(new_site):
         site.manage("migrate")
         site.seed()
         check_that_plain_sql_shows(site.serve())
+
+
+def test_the_middleware_gives_new_visitors_hits(whole_site, report_hits):
+    chance, hits, editor = random.Random(0), [], Editor(whole_site)
+    paths = [
+        "/",
+        *(path for each in (Section(editor), Section(editor)) for path in (each.path, each.story_path)),
+    ]
+    for _ in range(400):
+        hits.append(is_hit(new_browser(whole_site, chance).get(chance.choice(paths)).raise_for_status()))
+    report_hits("five pages, from a cold cache", hits)
+    assert sum(hits) >= 0.95 * len(hits)
+
+
+def test_under_the_middleware_private_pages_stay_private(whole_site):
+    editor, stranger, friend = Editor(whole_site), whole_site.visitor(), whole_site.visitor()
+    section = Section(editor)
+    stranger.cached(section.story_path)
+    editor.set_privacy(section.id, "login")
+    for _ in range(3):
+        assert "It is blue." in editor.browser.get(section.story_path).text
+        assert stranger.get(section.story_path).status_code == 302
+        assert stranger.get("/admin/").status_code == 302
+
+    editor.set_privacy(section.id, "password", password="harbour")
+    friend.submit(section.story_path, "form", {"password": "harbour"})
+    for _ in range(3):
+        assert "It is blue." in friend.get(section.story_path).text
+        assert "It is blue." not in stranger.get(section.story_path).text

@@ -97,7 +97,7 @@ def test_declared_parameters_are_the_ones_that_matter(app, get, cache):
     )
     pages = [get(f"/v1/rows?junk={n}&year=7&page-size=5", {"User-Agent": "ab"[n % 2]}) for n in range(4)]
     assert ([page.text for page in pages], rows.stats().loads) == (["7 a", "7 b"] * 2, 2)
-    assert pages[3].headers["link"] == '</v1/rows?page-size=5&year=7>; rel="canonical"'
+    assert "link" not in pages[3].headers
 
 
 def test_a_cookie_on_the_injected_response_is_never_stored(app, get, cache):

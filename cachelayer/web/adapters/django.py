@@ -2,33 +2,55 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.core.exceptions import BadRequest, PermissionDenied, SuspiciousOperation
+from django.core.signals import setting_changed
+from django.dispatch import receiver
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase, QueryDict
+from django.template import TemplateDoesNotExist, loader
 from django.utils import translation
 from django.utils.functional import SimpleLazyObject, cached_property
+from django.utils.module_loading import import_string
 
 from cachelayer.errors import ConfigError
+from cachelayer.web.adapters import django_forms as forms
 from cachelayer.web.adapters import django_internals as internals
 from cachelayer.web.adapters.django_internals import is_unloaded
+from cachelayer.web.adapters.django_layers import is_compressed_untouched
+from cachelayer.web.adapters.framework import FrameworkAdapter, refusal_headers
+from cachelayer.web.adapters.language_hooks import hides_language
 from cachelayer.web.fingerprints.objects import fingerprint_of
 from cachelayer.web.http.adapter import Headers, ResponseParts
 from cachelayer.web.http.clients import id_of
 from cachelayer.web.http.environ import EnvironAdapter
-from cachelayer.web.http.responses import add_headers
+from cachelayer.web.http.key_rules import Framework
+from cachelayer.web.http.responses import PRIVATE, add_headers
 from cachelayer.web.http.scope import tracked_scope
 from cachelayer.web.http.tracking import ABSENT, SESSION, Tracker, tracking_attributes
 
 _USER, _MESSAGES = "request.user", f"request.{internals.MESSAGES}"
+_SESSION_KEY, _BLANKS = "session_key", "_cachelayer_blanks"
 _STATUSES = ((Http404, 404), (PermissionDenied, 403), (BadRequest, 400), (SuspiciousOperation, 400))
 
 
-class DjangoAdapter(EnvironAdapter):
+@cache
+def _framework() -> Framework:
+    middleware = map(import_string, settings.MIDDLEWARE)
+    csrf_cookie = None if settings.CSRF_USE_SESSIONS else settings.CSRF_COOKIE_NAME
+    return Framework(csrf_cookie, settings.SESSION_COOKIE_NAME, not hides_language(middleware))
+
+
+@receiver(setting_changed)
+def _forget_settings(**_: object) -> None:
+    _framework.cache_clear()
+
+
+class DjangoAdapter(EnvironAdapter, FrameworkAdapter):
     framework_types: tuple[type, ...] = (HttpRequest,)
     keyed_context = (
         "django.core.cache",
@@ -38,7 +60,12 @@ class DjangoAdapter(EnvironAdapter):
         "django.utils.translation.trans_real",
     )
     has_language = True
-    _has_messages = False
+    _has_messages = _hides_session_key = False
+    _shares_forms = True
+    _tokens: forms.Tokens | None = None
+    _rendered: object = None
+    _given: dict[str, Any] | None = None
+    """The request's attributes before the render, since the view may replace a lazy one that it read."""
 
     def __init__(self, request: Any, is_async: bool) -> None:
         self.request = self._plain_request = request
@@ -66,13 +93,22 @@ class DjangoAdapter(EnvironAdapter):
     def _cookies(self) -> Any:
         return self._plain_request.COOKIES
 
+    def framework(self) -> Framework:
+        return _framework()
+
+    def has_empty_session(self) -> bool:
+        return internals.can_track_session_key(self.session) and not self.session.keys()
+
     def look_up(self, dependency: str) -> object:
-        if dependency == SESSION and self.session is not None:
+        if dependency in (SESSION, _SESSION_KEY) and self.session is not None:
+            # Loading the session drops an expired key. An empty session's key counts only where it is read.
+            if self.has_empty_session() and dependency == SESSION:
+                return [{}, None]
             return [dict(self.session.items()), getattr(self.session, "session_key", None)]
         if dependency == _MESSAGES:
             return len(self._attributes.get(internals.MESSAGES, ()))
         if dependency.startswith("request."):
-            return self._attributes.get(dependency.removeprefix("request."), ABSENT)
+            return (self._given or self._attributes).get(dependency.removeprefix("request."), ABSENT)
         if dependency.startswith("cookie:"):
             return self._cookies.get(dependency[7:])
         if dependency.startswith("scope."):
@@ -95,9 +131,8 @@ class DjangoAdapter(EnvironAdapter):
     def is_slow(self, dependency: str) -> bool:
         kind, _, name = dependency.partition(".")
         holder = vars(self.instance) if kind == "self" and self.instance is not None else self._attributes
-        return (
-            dependency in (SESSION, _MESSAGES) or is_unloaded(holder.get(name)) or super().is_slow(dependency)
-        )
+        is_stored = dependency in (SESSION, _SESSION_KEY, _MESSAGES)
+        return is_stored or is_unloaded(holder.get(name)) or super().is_slow(dependency)
 
     async def run_blocking(self, work: Callable[[], Any]) -> Any:
         return await sync_to_async(work)() if self._is_async else work()
@@ -105,16 +140,19 @@ class DjangoAdapter(EnvironAdapter):
     def load_early(self) -> None:
         super().load_early()
         self._has_messages = bool(self.look_up(_MESSAGES))
+        self._hides_session_key = self.has_empty_session()
 
     @contextmanager
     def tracking(self, tracker: Tracker) -> Iterator[None]:
         request, attributes, changed = self._plain_request, self._attributes, self._changed_parameters
-        cls, environ = type(request), self.tracked_environ(tracker, **{internals.SENDS_CSRF_COOKIE: False})
+        cls, plain, self._given = type(request), internals.PLAIN_ATTRIBUTES, dict(attributes)
+        environ = self.tracked_environ(tracker, forms.Environ, **{internals.SENDS_CSRF_COOKIE: False})
+        self._tokens = environ.tokens = tokens = forms.Tokens(self.environ, self.path, self._shares_forms)
         shown = {
             "META": environ,
             "environ": environ,
             "headers": internals.TrackedHeaders(environ, partial(self.show_all_headers, environ, tracker)),
-            "COOKIES": tracker.cookies(self._cookies),
+            "COOKIES": tracker.cookies(self._cookies, forms.Cookies),
             "GET": QueryDict(tracker.query, encoding=request.encoding) if changed is None else changed,
             "method": "GET",
         }
@@ -130,10 +168,17 @@ class DjangoAdapter(EnvironAdapter):
             return tracker.note({"auser": _USER, "session": SESSION}.get(name, f"request.{name}"))
 
         try:
-            with tracking_attributes(request, shown, internals.PLAIN_ATTRIBUTES, is_derived, ask):
+            with ExitStack() as stack:
+                stack.enter_context(tokens.rendering())
+                stack.enter_context(tracking_attributes(request, shown, plain, is_derived, ask))
+                if self._hides_session_key:
+                    on_read = partial(tracker.note, _SESSION_KEY)
+                    stack.enter_context(internals.tracking_session_key(self.session, on_read))
                 yield
         finally:
-            if environ.get(internals.SENDS_CSRF_COOKIE):
+            secrets = f"environ.{internals.CSRF_SECRET}", f"cookie:{settings.CSRF_COOKIE_NAME}"
+            tokens.is_private |= environ[internals.SENDS_CSRF_COOKIE] or not tracker.read.isdisjoint(secrets)
+            if tokens.is_private:
                 tracker.private_reason = "csrf-token"
             if _MESSAGES in tracker.read and (self._has_messages or attributes[internals.MESSAGES].added_new):
                 tracker.private_reason = "messages"
@@ -142,15 +187,40 @@ class DjangoAdapter(EnvironAdapter):
     def _noted_when_used(self, tracker: Tracker, name: str) -> Any:
         """Every template is handed the user, but few look at it."""
         value = self._attributes[name]
-        return SimpleLazyObject(lambda: tracker.note(f"request.{name}") and value)
+
+        def use() -> object:
+            tracker.note(dependency := f"request.{name}")
+            self.dependency_fingerprint(dependency)  # Before the view loads more onto it.
+            return value
+
+        return SimpleLazyObject(use)
 
     async def call(self, view: Callable[[], Any]) -> Any:
         result = view()
         return await result if self._is_async and inspect.isawaitable(result) else result
 
     async def render(self, view: Callable[[], Any]) -> Any:
+        tokens = self._tokens
+        assert tokens
+        try:
+            response = await self._render_once(view)
+        except Exception as error:
+            if not tokens.may_be_in(error):
+                raise
+            response = None
+        if response is None or not tokens.take_out(response):
+            if response is not None:
+                internals.discard(response)
+            tokens.give_up()
+            tokens.take_out(response := await self._render_once(view))
+        tokens.is_private |= not response.streaming and tokens.show_the_secret(response.content)
+        self._rendered = response
+        return response
+
+    async def _render_once(self, view: Callable[[], Any]) -> Any:
         response = self._finalized(await self.call(view))
-        return await self.run_blocking(response.render) if hasattr(response, "render") else response
+        is_late = hasattr(response, "render") and not getattr(response, "is_rendered", False)
+        return await self.run_blocking(response.render) if is_late else response
 
     def _finalized(self, response: Any) -> Any:
         if not isinstance(response, HttpResponseBase):
@@ -158,25 +228,50 @@ class DjangoAdapter(EnvironAdapter):
         return response
 
     def parts_of(self, response: Any) -> ResponseParts:
-        headers = [*response.items(), *[("Set-Cookie", "")] * bool(response.cookies)]
+        cookies = [("Set-Cookie", f"{name}=") for name in response.cookies]
+        headers = self.without_ignored_cookies([*response.items(), *cookies])
         if (language := translation.get_language()) != self._language and "Content-Language" not in response:
-            headers.append(("Content-Language", language))  # As the middleware would, after the view.
+            headers.append(("Content-Language", str(language)))  # As the middleware would, after the view.
         body = None if response.streaming else response.content
-        return ResponseParts(int(response.status_code), headers, body, tuple(internals.flags_of(response)))
+        extras, blanks = internals.flags_of(response), self._tokens and self._tokens.blanks
+        if blanks:
+            extras.append((_BLANKS, tuple(blanks)))
+        return ResponseParts(int(response.status_code), headers, body, tuple(extras), True, bool(blanks))
+
+    def compresses(self) -> bool:
+        match = self._plain_request.resolver_match
+        return match is not None and is_compressed_untouched(match.func, self.wrapper or match.func)
 
     def build(self, status: int, headers: Headers, body: bytes, extras: Any, own: Any) -> Any:
         response = self._blank(body, status, extras, own)
         internals.set_headers(response, headers)
         vars(response).update(extras)
+        if extras and (blanks := vars(response).pop(_BLANKS, None)) and status != 304:
+            forms.fill_in(blanks, self._plain_request, response)
         if own is not None:
             internals.pass_on_closers(own, response)
         return response
+
+    async def refuse(self, headers: Headers, body: bytes) -> Any:
+        """Django has no handler for a 503, so this follows what it does for `404.html`."""
+        try:
+            template = loader.get_template("503.html")
+        except TemplateDoesNotExist:
+            return await super().refuse(headers, body)
+        context = {"retry_after": int(dict(headers)["Retry-After"])}
+        page = await self.run_blocking(partial(template.render, context, self._plain_request))
+        return HttpResponse(page, status=503, headers=refusal_headers(headers))
 
     def _blank(self, body: bytes, status: int, extras: Any, own: Any) -> Any:
         return HttpResponse(body, "text/plain", status)
 
     def mark(self, result: Any, headers: Headers) -> Any:
-        if hasattr(result, "headers"):
+        tokens = self._tokens if result is self._rendered else None
+        if tokens and tokens.blanks:
+            forms.fill_in(tokens.blanks, self._plain_request, result)
+        if tokens and (tokens.blanks or tokens.is_private):
+            add_headers(result.headers, [*headers, PRIVATE])
+        elif hasattr(result, "headers"):
             add_headers(result.headers, headers, self.is_public)
         return result
 

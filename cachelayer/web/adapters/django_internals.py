@@ -1,19 +1,26 @@
-"""Every use of the private API of Django's requests and responses."""
+"""Every use of the private API of Django's requests, responses, handlers and decorators."""
 
-from collections.abc import Callable, Hashable
+import dis
+import inspect
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import tzinfo
-from functools import cache
+from functools import cache, partial
+from types import CellType, FrameType, FunctionType
 from typing import Any
 
 from django.contrib.messages import get_messages
+from django.core.handlers.base import BaseHandler
 from django.http import HttpRequest, HttpResponse
 from django.http.request import HttpHeaders
+from django.middleware import csrf
 from django.middleware.csrf import get_token
 from django.urls import base as urls
 from django.utils import timezone
 from django.utils.functional import LazyObject, SimpleLazyObject, empty
 
+from cachelayer.serialization.introspection import cell_value
 from cachelayer.web.adapters.support import find_problem
 from cachelayer.web.fingerprints.context_origins import attributes_in, variable_of
 from cachelayer.web.fingerprints.objects import fingerprint_of
@@ -25,7 +32,11 @@ PLAIN_ATTRIBUTES |= {"_stream", "_read_started", "_encoding", "_post_parse_error
 PLAIN_ATTRIBUTES |= {"_post", "_files", "_body", "_cached_user", "_acached_user"}
 PLAIN_ATTRIBUTES |= {"_dont_enforce_csrf_checks", "csrf_processing_done"}
 MESSAGES = "_messages"
-SENDS_CSRF_COOKIE = "CSRF_COOKIE_NEEDS_UPDATE"
+CSRF_SECRET, SENDS_CSRF_COOKIE = "CSRF_COOKIE", "CSRF_COOKIE_NEEDS_UPDATE"
+TOKEN_LENGTH = 64
+_TOKEN_LETTERS = getattr(csrf, "CSRF_ALLOWED_CHARS", "").encode()
+_key_readers: dict[int, Callable[[], object]] = {}
+"""By the id of a session. An attribute would become part of the session's fingerprint."""
 _LOCALS = [
     variable_of(getattr(module, name, None))
     for module, name in ((timezone, "_active"), (urls, "_prefixes"), (urls, "_urlconfs"))
@@ -46,6 +57,10 @@ def problem() -> str | None:
         get_token(request := HttpRequest())
         return request.META[SENDS_CSRF_COOKIE]
 
+    def masks_the_secret() -> bool:
+        token = get_token(request := HttpRequest())
+        return len(token) == TOKEN_LENGTH and is_token_for(token.encode(), request.META[CSRF_SECRET])
+
     def keeps_messages() -> bool:
         vars(request := HttpRequest())[MESSAGES] = messages = object()
         return get_messages(request) is messages
@@ -55,6 +70,7 @@ def problem() -> str | None:
         {
             "time zone and URL settings": shows_the_locals,
             "CSRF flag": flags_a_csrf_token,
+            "CSRF tokens": masks_the_secret,
             "messages": keeps_messages,
             "lazy objects": lambda: vars(SimpleLazyObject(list))["_wrapped"] is empty,
             "request headers": lambda: vars(HttpHeaders({"HTTP_A": "b"}))["_store"] == {"a": ("A", "b")},
@@ -116,3 +132,146 @@ def set_headers(response: Any, headers: Headers) -> None:
 def pass_on_closers(original: Any, response: Any) -> None:
     """Have `response` close what `original` would have closed."""
     response._resource_closers = original._resource_closers
+
+
+def discard(response: Any) -> None:
+    """Close the response's files. Its own `close` would also end the request."""
+    for close in response._resource_closers:
+        close()
+
+
+def is_token_for(token: bytes, secret: str) -> bool:
+    """A token is a random mask, followed by the sum of the mask and the secret."""
+    index, half = _TOKEN_LETTERS.index, TOKEN_LENGTH // 2
+    for position, letter in enumerate(secret.encode()):
+        if _TOKEN_LETTERS[index(token[half + position]) - index(token[position])] != letter:
+            return False
+    return True
+
+
+def is_csrf_step(frame: FrameType, name: str) -> bool:
+    """Whether the frame runs this function of Django's CSRF code, and not for a subclass of the app's."""
+    if frame.f_code.co_name != name or frame.f_globals is not vars(csrf):
+        return False
+    return name == "get_token" or type(frame.f_locals["self"]).__module__.startswith(
+        ("django.", "rest_framework.")
+    )
+
+
+def is_result_discarded(frame: FrameType) -> bool:
+    """Whether the frame's call is a statement of its own, as `get_token` is in `ensure_csrf_cookie`."""
+    caller = frame.f_back
+    following = caller.f_code.co_code[caller.f_lasti + 2 :: 2] if caller else b""
+    return next((step for step in following if step != dis.opmap["CACHE"]), None) == dis.opmap["POP_TOP"]
+
+
+@contextmanager
+def tracking_session_key(session: Any, on_read: Callable[[], object]) -> Iterator[None]:
+    cls: Any = type(session)
+    outer = _key_readers.get(id(session))
+    _key_readers[id(session)] = lambda: (on_read(), outer and outer())
+    if outer is None:
+        session.__class__ = _key_tracking_subclass(cls)
+    try:
+        yield
+    finally:
+        if outer is None:
+            session.__class__ = cls
+            del _key_readers[id(session)]
+        else:
+            _key_readers[id(session)] = outer
+
+
+@cache
+def _key_tracking_subclass(cls: Any) -> type:
+    def read(session: object) -> object:
+        _key_readers.get(id(session), bool)()
+        return cls._session_key.fget(session)
+
+    # The class's name is part of the salt with which a session is signed.
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    keys = {"session_key": property(read), "_session_key": property(read, cls._session_key.fset)}
+    return type(cls.__name__, (cls,), names | keys)
+
+
+def can_track_session_key(session: object) -> bool:
+    return isinstance(getattr(type(session), "_session_key", None), property)
+
+
+def handler_behind(get_response: Any) -> Any:
+    """The handler, if `get_response` leads straight to its views and not to other middleware."""
+
+    def is_handlers(function: object) -> bool:
+        return isinstance(getattr(function, "__self__", None), BaseHandler)
+
+    innermost = inspect.unwrap(get_response, stop=is_handlers)
+    return innermost.__self__ if is_handlers(innermost) else None
+
+
+def template_middleware(handler: Any, is_async: bool) -> list[Any]:
+    """Each `process_template_response`, in the order in which the handler calls them."""
+    return [handler.adapt_method_mode(is_async, each) for each in handler._template_response_middleware]
+
+
+def _captured(function: Any) -> dict[str, Any]:
+    if type(function) is not FunctionType:
+        return {}
+    return dict(zip(function.__code__.co_freevars, map(cell_value, function.__closure__ or ()), strict=True))
+
+
+def _captured_by(function: Any, modules: tuple[str, ...], name: str) -> Any:
+    is_theirs = type(function) is FunctionType and function.__globals__.get("__name__") in modules
+    return _captured(function).get(name) if is_theirs else None
+
+
+def class_of(view: Any) -> Any:
+    """The class, if the view is the very function that `as_view` made."""
+    return _captured_by(view, ("django.views.generic.base", "rest_framework.viewsets"), "cls")
+
+
+def wrapped_by(view: Any) -> Any:
+    """The function inside a decorator's wrapper, or inside the handler that `api_view` made."""
+    if isinstance(view, partial):
+        return view.func
+    if inner := _captured_by(view, ("rest_framework.decorators",), "func") or getattr(
+        view, "__wrapped__", None
+    ):
+        return inner
+    # A decorator without `functools.wraps`. A function that is mistaken for one only runs in part on a hit.
+    views = [each for each in _captured(view).values() if each is not view and _takes_a_request(each)]
+    return views[0] if len(views) == 1 else None
+
+
+def _takes_a_request(value: object) -> bool:
+    return type(value) is FunctionType and "request" in list(inspect.signature(value).parameters)[:2]
+
+
+def middleware_in(wrapper: Any) -> Any:
+    """The middleware, if the wrapper is from `decorator_from_middleware`."""
+    first_step = _captured_by(wrapper, ("django.utils.decorators",), "_pre_process_request")
+    return _captured(first_step).get("middleware")
+
+
+def decorators_in(wrapper: Any) -> list[Any]:
+    """The decorators, if the wrapper is from `method_decorator`."""
+    return list(_captured_by(wrapper, ("django.utils.decorators",), "decorators") or ())
+
+
+def middleware_class_in(decorator: Any) -> Any:
+    """The class, if the decorator is from `decorator_from_middleware`."""
+    return _captured_by(decorator, ("django.utils.decorators",), "middleware_class")
+
+
+def with_replaced(function: Any, old: object, new: Any) -> Any:
+    """A copy of a wrapper that has captured `new` in place of `old`. None if it hasn't captured `old`."""
+    if isinstance(function, partial):
+        return partial(new, *function.args, **function.keywords)
+    if not any(value is old for value in _captured(function).values()):
+        return None
+    cells = tuple(CellType(new) if cell_value(cell) is old else cell for cell in function.__closure__)
+    copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    for name in ("__module__", "__name__", "__qualname__"):
+        setattr(copy, name, getattr(function, name))
+    vars(copy).update(vars(function))
+    return copy

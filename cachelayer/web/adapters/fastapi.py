@@ -4,9 +4,10 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
+import fastapi
 from starlette.applications import Starlette
 from starlette.background import BackgroundTasks
 from starlette.concurrency import run_in_threadpool
@@ -14,13 +15,17 @@ from starlette.datastructures import Headers as RequestHeaders
 from starlette.datastructures import MutableHeaders
 from starlette.endpoints import HTTPEndpoint
 from starlette.exceptions import HTTPException
+from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 
+from cachelayer.strategies.options import is_async
 from cachelayer.web.adapters import fastapi_internals as internals
-from cachelayer.web.http.adapter import Headers, ResponseParts, ViewAdapter
+from cachelayer.web.adapters.framework import FrameworkAdapter, refusal_headers
+from cachelayer.web.decorating import passing_results_on
+from cachelayer.web.http.adapter import Headers, ResponseParts
 from cachelayer.web.http.clients import id_of
-from cachelayer.web.http.key_rules import canonical_query
+from cachelayer.web.http.key_rules import Framework, canonical_query
 from cachelayer.web.http.responses import add_headers, overrides_private
 from cachelayer.web.http.scope import header_in, tracked_scope
 from cachelayer.web.http.tracking import (
@@ -32,6 +37,11 @@ from cachelayer.web.http.tracking import (
 )
 
 _FOR_THE_CACHE = (b"cache-control", b"vary", b"expires", b"etag", b"age")
+_ON_THE_APP = "_cachelayer_framework"
+_SESSIONS = "starlette.middleware.sessions"
+_LEAVE_THE_BODY = {_SESSIONS} | {
+    f"starlette.middleware.{name}" for name in ("authentication", "cors", "httpsredirect", "trustedhost")
+}
 
 
 async def call_view(view: Callable[[], Any], blocks: bool) -> Any:
@@ -49,11 +59,23 @@ def _encoded(header: tuple[str, str]) -> tuple[bytes, bytes]:
     return header[0].lower().encode("latin-1"), header[1].encode("latin-1")
 
 
-class StarletteAdapter(ViewAdapter):
+def _session_cookie(app: Starlette) -> str | None:
+    """It goes by the module's name, since importing the module needs an optional package."""
+    found = [each for each in app.user_middleware if each.cls.__module__ == _SESSIONS]
+    if len(found) != 1:
+        return None
+    cls, args, kwargs = found[0]
+    given = inspect.signature(cls).bind(app, *args, **kwargs)
+    given.apply_defaults()
+    return given.arguments.get("session_cookie")
+
+
+class StarletteAdapter(FrameworkAdapter):
     framework_types = HTTPConnection, Response, BackgroundTasks, *internals.FRAMEWORK_TYPES
     usual_attributes = internals.ENDPOINT_ATTRIBUTES
     _other_attributes: tuple[dict[str, Any], ...] = ()
     _is_tracking = False
+    _parts: ResponseParts
 
     def __init__(self, request: Request, injected: Response | None, blocks: bool) -> None:
         self.request, self._injected, self._blocks = request, injected, blocks
@@ -81,6 +103,14 @@ class StarletteAdapter(ViewAdapter):
 
     def header(self, name: str) -> str | None:
         return header_in(self.headers, name)
+
+    def framework(self) -> Framework:
+        if not isinstance(self.app, Starlette):
+            return Framework()
+        attributes = vars(self.app)
+        if _ON_THE_APP not in attributes:  # Starlette allows no new middleware after the first request.
+            attributes[_ON_THE_APP] = Framework(session_cookie=_session_cookie(self.app))
+        return attributes[_ON_THE_APP]  # type: ignore[no-any-return]
 
     async def user_id(self) -> object:
         return id_of(self._scope.get("user") or self._scope.get("state", {}).get("user"))
@@ -143,10 +173,15 @@ class StarletteAdapter(ViewAdapter):
                 yield
         finally:
             endpoint["scope"] = self._scope
-            if self._injected and "set-cookie" in self._injected.headers:
+            if self._injected and self._sets_a_cookie(self._injected):
                 tracker.private_reason = "set-cookie"
             state.write_back()
             scope.write_back()
+
+    def _sets_a_cookie(self, injected: Response) -> bool:
+        cookies = [("set-cookie", each) for each in injected.headers.getlist("set-cookie")]
+        by_dependency = any(name == b"set-cookie" for name, _ in self._from_dependencies)
+        return by_dependency or bool(self.without_ignored_cookies(cookies))
 
     async def call(self, view: Callable[[], Any]) -> Any:
         return await call_view(view, self._blocks)
@@ -174,7 +209,36 @@ class StarletteAdapter(ViewAdapter):
         headers = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in raw]
         body = bytes(response.body) if hasattr(response, "body") else None
         extras = (("removed", tuple(removed)),) if self._takes_injected else ()
-        return ResponseParts(int(response.status_code), headers, body, extras)
+        self._parts = ResponseParts(
+            int(response.status_code), self.without_ignored_cookies(headers), body, extras
+        )
+        return self._parts
+
+    def compresses(self) -> bool:
+        endpoint = internals.bare_endpoint(self._scope)
+        while inspect.isfunction(endpoint) and endpoint in passing_results_on:
+            endpoint = vars(endpoint)["__wrapped__"]
+        if endpoint is not self.wrapper:
+            return False
+        outward = reversed(self.app.user_middleware)
+        first = next((each for each in outward if each.cls.__module__ not in _LEAVE_THE_BODY), None)
+        if first is None or first.cls is not GZipMiddleware:
+            return False
+        gzip, (_, headers, body) = first.cls(self.app, *first.args, **first.kwargs), self._parts[:3]
+        return internals.would_compress(gzip, dict(headers).get("content-type", ""), len(body or b""))
+
+    async def refuse(self, headers: Headers, body: bytes) -> Any:
+        """Calls the handler, since one that got a raised exception might drop its headers."""
+        kept = refusal_headers(headers)
+        kind = fastapi.HTTPException if isinstance(self.app, fastapi.FastAPI) else HTTPException
+        error = kind(503, body.decode().strip(), kept)
+        if (handler := internals.handler_for(self._scope, error)) is None:
+            return await super().refuse(headers, body)
+        response = self.mark(
+            await call_view(partial(handler, self.request, error), not is_async(handler)), ()
+        )
+        response.headers.update(kept)
+        return response
 
     def build(self, status: int, headers: Headers, body: bytes, extras: Any, own: Any) -> Any:
         response = Response.__new__(Response)

@@ -16,6 +16,7 @@ from starlette.datastructures import Headers as RequestHeaders
 from starlette.datastructures import MutableHeaders, State
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Host, Route
 from starlette.websockets import WebSocket
 
 from cachelayer.errors import ConfigError
@@ -166,6 +167,36 @@ def route_in(scope: Any) -> Any:
     """With what the routers that include it have added."""
     route, included = scope.get("route"), scope.get("fastapi", {}).get("effective_route_context")
     return included if included is not None and included.original_route is route else route
+
+
+def bare_endpoint(scope: Any) -> object:
+    """The route's endpoint. None if a mount, a router or the route itself may have middleware around it."""
+    route, router = scope.get("route"), getattr(scope.get("app"), "router", None)
+    is_bare = (
+        type(route) in (Route, fastapi.routing.APIRoute)
+        and inspect.isfunction(route.app)
+        and route.app.__module__ in ("starlette.routing", "fastapi.routing")
+        and "app_root_path" not in scope
+        and router is not None
+        and scope.get("router") is router
+        and not any(isinstance(each, Host) for each in router.routes)
+    )
+    return route.endpoint if is_bare else None
+
+
+def would_compress(middleware: Any, content_type: str, size: int) -> bool:
+    media_type = content_type.partition(";")[0].strip().lower()
+    excluded = getattr(middleware, "exclude_content_types", ("text/event-stream",))
+    names = media_type, media_type.partition("/")[0] + "/*"
+    return size >= middleware.minimum_size and not any(name in excluded for name in names)
+
+
+def handler_for(scope: Any, error: Any) -> Any:
+    """The app's handler for an `HTTPException`, or None."""
+    by_class, by_status = scope.get("starlette.exception_handlers", ({}, {}))
+    return by_status.get(error.status_code) or next(
+        filter(None, map(by_class.get, type(error).__mro__)), None
+    )
 
 
 def app_parts(scope: Any, rules: KeyRules) -> Iterator[object]:

@@ -9,26 +9,32 @@ from urllib.parse import parse_qsl
 
 from flask import Flask, Response, after_this_request
 from flask.globals import app_ctx
+from flask.sessions import SecureCookieSession
 from jinja2 import FileSystemLoader
 from werkzeug.datastructures import EnvironHeaders, ImmutableMultiDict
-from werkzeug.exceptions import HTTPException
+from werkzeug.exceptions import HTTPException, ServiceUnavailable
 from werkzeug.local import LocalProxy
 from werkzeug.utils import cached_property
 
 from cachelayer.web.adapters import flask_internals as internals
 from cachelayer.web.adapters.flask_data import Unfinished, finish, unfinished, unpacked
 from cachelayer.web.adapters.flask_internals import LOGIN_USER
+from cachelayer.web.adapters.framework import FrameworkAdapter, refusal_headers
+from cachelayer.web.adapters.language_hooks import hides_language
 from cachelayer.web.decorating import passing_results_on
 from cachelayer.web.fingerprints.configuration import added_attributes
 from cachelayer.web.fingerprints.objects import fingerprint_of
 from cachelayer.web.http.adapter import Headers, ResponseParts
 from cachelayer.web.http.clients import id_of
 from cachelayer.web.http.environ import EnvironAdapter
+from cachelayer.web.http.key_rules import Framework
 from cachelayer.web.http.responses import add_headers
 from cachelayer.web.http.tracking import ABSENT, ADDRESS, SESSION, TrackedDict, Tracker, tracking_attributes
 
 _PLAIN = {"scheme", "server", "root_path", "path", "host", "shallow", "json_module", "trusted_hosts"}
 _PLAIN |= {"url_rule", "view_args", "routing_exception"}
+_ON_THE_APP = "_cachelayer_framework"
+_LEAVE_THE_BODY = ("cachelayer.", "flask_cors.", "flask_login.", "flask_talisman.")
 
 
 class _Cookies(TrackedDict, ImmutableMultiDict[str, str]):  # type: ignore[misc]
@@ -50,11 +56,12 @@ class _Headers(EnvironHeaders):
         return super().__iter__()
 
 
-class FlaskAdapter(EnvironAdapter):
+class FlaskAdapter(EnvironAdapter, FrameworkAdapter):
     usual_attributes = ("api", "mediatypes")  # Flask-RESTX's and Flask-RESTful's.
+    _response: Response | None = None
 
     def __init__(self, wrapper: object) -> None:
-        self._wrapper = wrapper
+        self.wrapper = wrapper
         app, request, self._context, self.session = internals.current()
         if self.session is None:
             self.unsupported = internals.problem() or "Flask hasn't opened the session before the view"
@@ -73,6 +80,20 @@ class FlaskAdapter(EnvironAdapter):
         self._has_logins = hasattr(self.app, "login_manager")
         if self._has_logins and getattr(user := self._g.get(LOGIN_USER), "is_authenticated", False):
             self.identity = user
+
+    def framework(self) -> Framework:
+        app = self.app
+        name = app.session_interface.get_cookie_name(app)
+        known: Framework | None = vars(app).get(_ON_THE_APP)
+        if known is None:  # Flask allows no new hooks after the first request.
+            hooks = *_functions(app.before_request_funcs), *_functions(app.url_value_preprocessors)
+            is_hidden = hides_language([*hooks, app.wsgi_app, type(app.wsgi_app)])
+            known = vars(app)[_ON_THE_APP] = Framework(None, name, not is_hidden)
+        return known if known.session_cookie == name else known._replace(session_cookie=name)
+
+    def has_empty_session(self) -> bool:
+        """A session on a server has an id even when it is empty, and reads of that can't be seen."""
+        return type(self.session) is SecureCookieSession and not self.session
 
     async def user_id(self) -> object:
         logged_in = id_of(self.look_up(f"g.{LOGIN_USER}")) if self._has_logins else None
@@ -168,10 +189,13 @@ class FlaskAdapter(EnvironAdapter):
 
     async def render(self, view: Callable[[], Any]) -> Any:
         result = await self.call(view)
+        return self.app.make_response(result) if self._is_outermost() else unfinished(self.app, result)
+
+    def _is_outermost(self) -> bool:
         outermost = self.app.view_functions.get(self.request.endpoint)
         while inspect.isfunction(outermost) and outermost in passing_results_on:
             outermost = vars(outermost)["__wrapped__"]
-        return self.app.make_response(result) if outermost is self._wrapper else unfinished(self.app, result)
+        return outermost is self.wrapper
 
     def parts_of(self, response: Response) -> ResponseParts:
         headers = response.headers.to_wsgi_list()
@@ -181,7 +205,31 @@ class FlaskAdapter(EnvironAdapter):
             )
         is_whole = response.is_sequence and not response.direct_passthrough
         body = response.get_data() if is_whole else None
+        self._response, headers = response, self.without_ignored_cookies(headers)
         return ResponseParts(response.status_code, headers, body, (("status", response.status),))
+
+    def compresses(self) -> bool:
+        app, response = self.app, self._response
+        hooks = internals.hooks_after(self._context)
+        packages = [f"{getattr(hook, '__module__', '')}." for hook in hooks]
+        first = next((each for each in packages if not each.startswith(_LEAVE_THE_BODY)), "")
+        return (
+            response is not None
+            and first.startswith("flask_compress.")
+            and self._is_outermost()
+            and "gzip" in app.config.get("COMPRESS_ALGORITHM", ())
+            and response.mimetype in app.config.get("COMPRESS_MIMETYPES", ())
+            and 200 <= response.status_code < 300
+            and len(response.get_data()) >= app.config.get("COMPRESS_MIN_SIZE", 0)
+        )
+
+    async def refuse(self, headers: Headers, body: bytes) -> Any:
+        error = ServiceUnavailable(body.decode().strip(), retry_after=int(dict(headers)["Retry-After"]))
+        if (result := self.app.handle_http_exception(error)) is error:
+            return await super().refuse(headers, body)
+        response = self.app.make_response(result)
+        response.headers.update(refusal_headers(headers))
+        return response
 
     def build(self, status: int, headers: Headers, body: bytes, extras: Any, own: Any) -> Any:
         status_line = extras[0][1] if extras and status != 304 else status

@@ -53,6 +53,13 @@ def count_callbacks(context: Any) -> int:
     return len(context._after_request_functions)
 
 
+def hooks_after(context: Any) -> list[Any]:
+    """The functions that Flask will call with the response, in their order."""
+    by_blueprint = context.app.after_request_funcs
+    groups = (reversed(by_blueprint.get(name, ())) for name in (*context.request.blueprints, None))
+    return [*context._after_request_functions, *(hook for group in groups for hook in group)]
+
+
 def load_login_user() -> None:
     _behind(sys.modules["flask_login"].current_user)
 

@@ -17,9 +17,10 @@ from rest_framework.views import APIView
 
 from cachelayer.errors import ConfigError
 from cachelayer.web.adapters.django import DjangoAdapter
+from cachelayer.web.adapters.framework import refusal_headers
 from cachelayer.web.adapters.support import find_problem
 from cachelayer.web.fingerprints.objects import fingerprint_of
-from cachelayer.web.http.adapter import ResponseParts
+from cachelayer.web.http.adapter import Headers, ResponseParts
 from cachelayer.web.http.tracking import Tracker, tracking_attributes
 
 _PLAIN = {
@@ -111,8 +112,13 @@ class _CachedResponse(Response):  # type: ignore[misc]
         return super().render()
 
 
+class _Overloaded(APIException):  # type: ignore[misc]
+    status_code, default_code = 503, "overloaded"
+
+
 class RestAdapter(DjangoAdapter):
     usual_attributes = _USUAL
+    _shares_forms = False  # A token would be in the response's `data` too.
 
     def __init__(self, request: Any, is_async: bool) -> None:
         plain = getattr(request, "_request", request)
@@ -173,6 +179,16 @@ class RestAdapter(DjangoAdapter):
             if "_kept_data" in dict(extras)
             else super()._blank(body, status, extras, own)
         )
+
+    def compresses(self) -> bool:
+        """The view's `finalize_response` comes later, and may read the body."""
+        return False
+
+    async def refuse(self, headers: Headers, body: bytes) -> Any:
+        response = self.instance.handle_exception(_Overloaded(body.decode().strip()))
+        for name, value in refusal_headers(headers).items():
+            response[name] = value
+        return response
 
     def status_of(self, error: Exception) -> int | None:
         return error.status_code if isinstance(error, APIException) else super().status_of(error)

@@ -20,7 +20,7 @@ from cachelayer.db.django.connections import follow_transactions
 from cachelayer.errors import BackendUnavailable, ConfigError, UncacheableValue
 from cachelayer.release.fingerprint import release_of
 from cachelayer.runtime import transactions
-from cachelayer.runtime.load_context import forget_plain_keys
+from cachelayer.runtime.load_context import forget_plain_keys, private_check
 from cachelayer.serialization.scopes import Scope, frozen_scope
 from cachelayer.strategies.by_key import ScopedKey
 from cachelayer.strategies.compare_and_swap import (
@@ -144,6 +144,10 @@ class DjangoCache(BaseCache):
         self, data: dict[Any, Any], timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
     ) -> list[Any]:
         life = self._life(timeout)
+        if (is_private := private_check.get()) and any(
+            isinstance(value, str) and is_private(value.encode(errors="replace")) for value in data.values()
+        ):
+            life = 0  # Such as a form in Django's own `{% cache %}`. Its token works for no other request.
         if life and not self._engine.backend.replaces_in_one_step:
             return [
                 key for key, value in data.items() if not self._set_without_a_gap(key, value, life, version)

@@ -23,6 +23,8 @@ from cachelayer.web.pages.options import ViewOptions
 from cachelayer.web.pages.view import caching
 
 _AS_VIEW = "View.as_view.<locals>.view"
+DECORATED = "_cachelayer_decorated"
+"""An attribute of each function that has one of these decorators, so that `CacheMiddleware` leaves it."""
 
 
 def cached_view(cache: Cache, ttl: Ttl, **options: Unpack[ViewOptions]) -> ViewDecorator:
@@ -106,6 +108,12 @@ class _Decorator:
         self._by_class: dict[tuple[type, str], Interceptor] = {}
 
     def __call__(self, target: Any) -> Any:
+        decorated = self._decorate(target)
+        if not isinstance(decorated, type):
+            setattr(decorated, DECORATED, True)
+        return decorated
+
+    def _decorate(self, target: Any) -> Any:
         if getattr(target, "__module__", None) == "django.utils.decorators":
             return target  # `method_decorator` is only trying it out.
         is_class, is_limit = isinstance(target, type), not self._spec.is_cache
@@ -185,12 +193,16 @@ class _Decorator:
 
 def _wrap(view: Interceptor, function: Callable[..., Any], instance: object = None) -> Callable[..., Any]:
     def blocking(*args: Any, **kwargs: Any) -> Any:
-        return run(view.serve(view.engine.blocking, _adapter(args, instance, False), function, args, kwargs))
+        (adapter := _adapter(args, instance, False)).wrapper = blocking
+        return run(view.serve(view.engine.blocking, adapter, function, args, kwargs))
 
     async def awaited(*args: Any, **kwargs: Any) -> Any:
-        return await view.serve(view.engine.asyncio, _adapter(args, instance, True), function, args, kwargs)
+        (adapter := _adapter(args, instance, True)).wrapper = awaited
+        return await view.serve(view.engine.asyncio, adapter, function, args, kwargs)
 
-    return awaited if iscoroutinefunction(function) else blocking
+    wrapper = awaited if iscoroutinefunction(function) else blocking
+    setattr(wrapper, DECORATED, True)
+    return wrapper
 
 
 def _adapter(args: tuple[Any, ...], instance: object, is_async: bool) -> DjangoAdapter:

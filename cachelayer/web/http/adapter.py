@@ -143,6 +143,14 @@ class ViewAdapter(RequestAdapter):
         """The headers and cookies that are in the key, and the roles that any of them has."""
         return self.rules.select_headers(self.headers)
 
+    def without_ignored_cookies(self, headers: Headers) -> list[tuple[str, str]]:
+        """A response's headers, without the cookies that `ignore` names as "set-cookie:name"."""
+        return [
+            (name, value)
+            for name, value in headers
+            if not (name.lower() == "set-cookie" and self.rules.drops_cookie(value.partition("=")[0].strip()))
+        ]
+
     def compresses(self) -> bool:
         """Whether the app would compress this view's response, and nothing before that reads the body."""
         return False

@@ -40,7 +40,9 @@ class EnvironAdapter(ViewAdapter):
         for name in filter(header_name, self.environ):
             environ.get(name)
 
-    def tracked_environ(self, tracker: Tracker, **replaced: object) -> TrackedDict:
+    def tracked_environ(
+        self, tracker: Tracker, kind: type[TrackedDict] = TrackedDict, /, **replaced: object
+    ) -> Any:
         def ask(name: str) -> bool:
             if header := header_name(name):
                 return header != "cookie" and tracker.ask_for_header(header)
@@ -54,6 +56,6 @@ class EnvironAdapter(ViewAdapter):
         }
         if cookies := tracker.rules.select_cookies(environ.get("HTTP_COOKIE", ""))[0]:
             shown["HTTP_COOKIE"] = cookies
-        return TrackedDict(
+        return kind(
             environ, {**shown, "REQUEST_METHOD": "GET", "QUERY_STRING": tracker.query, **replaced}, ask
         )

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterable
+from copy import copy
 from functools import cache, lru_cache
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, unquote_to_bytes
 
 from cachelayer.errors import ConfigError
@@ -13,7 +14,7 @@ from cachelayer.web import harmless
 Matcher = Callable[[str], object]
 Pairs = tuple[tuple[Any, Any], ...]
 
-KEYED, CREDENTIAL, VALIDATOR, BODY, _COOKIES = 1, 2, 4, 8, 16
+KEYED, CREDENTIAL, VALIDATOR, BODY, _COOKIES, SESSION_COOKIE = 1, 2, 4, 8, 16, 32
 _MAX_REMEMBERED = 1000
 _LONGEST_REMEMBERED = 500
 _SERVERS_IDENTITY = {"REMOTE_USER", "SSL_CLIENT_S_DN", "SSL_CLIENT_CERT"}
@@ -24,6 +25,12 @@ _name_of = itemgetter(0)
 def matcher(patterns: Iterable[str]) -> Matcher:
     choices = [re.escape(pattern).replace(r"\*", ".*") for pattern in patterns]
     return re.compile("|".join(choices) or "(?!)", re.DOTALL).fullmatch
+
+
+def _prefix_matcher(patterns: list[str]) -> Matcher:
+    """Quicker than `matcher` for hundreds of names, if `*` comes only at their ends."""
+    names, prefixes = frozenset(patterns), tuple(each[:-1] for each in patterns if each.endswith("*"))
+    return lambda name: name in names or name.startswith(prefixes)
 
 
 def read_names(names: object, option: str) -> list[str]:
@@ -45,9 +52,10 @@ def header_name(native: str | bytes) -> str | None:
 
 
 _is_harmless_header = matcher(harmless.HEADERS.split())
-_is_harmless_cookie = matcher(harmless.COOKIES.split())
+_is_harmless_cookie = _prefix_matcher(harmless.COOKIES.split())
 _is_address = matcher(harmless.ADDRESS_HEADERS.split())
 _is_impersonal = matcher(harmless.IMPERSONAL_HEADERS.split())
+_is_identity = matcher(harmless.IDENTITY_HEADERS.split())
 _is_for_the_cache = matcher(harmless.CACHE_HEADERS.split())
 
 
@@ -66,7 +74,19 @@ class _Roles(dict[Any, int]):
         return role
 
 
+class Framework(NamedTuple):
+    """What a framework's settings say about the names in a request."""
+
+    csrf_cookie: str | None = None
+    session_cookie: str | None = None
+    """Left out of the key. For a session with content, the rules are taken without this name."""
+    tracks_language: bool = True
+    """Whether the cache sees all that the app makes of `Accept-Language`."""
+
+
 class KeyRules:
+    _framework = Framework(tracks_language=False)
+
     def __init__(
         self, query: object, vary: object, ignore: object, public: object, has_own_key: bool = False
     ) -> None:
@@ -74,12 +94,13 @@ class KeyRules:
             raise ConfigError("public must be True or False")
         self.public, self.has_own_key = public, has_own_key
         varied = _by_kind(vary, "vary", "header", ("header", "cookie", "query"))
-        ignored = _by_kind(ignore, "ignore", "", ("header", "cookie", "query", "context"))
+        ignored = _by_kind(ignore, "ignore", "", ("header", "cookie", "query", "context", "set-cookie"))
         self.ignored = frozenset(ignored[""])
         """Parameters of the view, and what middleware left for it, such as "g.db"."""
         self._varies_header, self._varies_cookie = matcher(varied["header"]), matcher(varied["cookie"])
         self._ignores_header, self.hides_cookie = matcher(ignored["header"]), matcher(ignored["cookie"])
         self.ignores_context = matcher(ignored["context"])
+        self.drops_cookie = matcher(ignored["set-cookie"])
         self.ignores_values = bool(self.ignored or ignored["context"] or has_own_key)
         """Whether the view gets a value that isn't in the key."""
         if strays := [name for name in self.ignored if "." in name and not name.startswith(HOLDERS)]:
@@ -100,6 +121,19 @@ class KeyRules:
         self._with_varied = cache(lambda declared: lambda name: is_varied(name) or declared(name))
         self.header_roles, self.cookie_roles = _Roles(self._header_role), _Roles(self._cookie_role)
         self.meaning = public, varied, ignored, named
+        self._within: dict[Framework, KeyRules] = {}
+
+    def within(self, framework: Framework) -> "KeyRules":
+        """The rules for a view inside a framework, where fewer names have to be in the key."""
+        rules = self._within.get(framework)
+        if rules is None:
+            if len(self._within) >= _MAX_REMEMBERED:  # Flask lets an app choose names for each request.
+                self._within.clear()
+            rules = copy(self)
+            rules._framework = framework
+            rules.header_roles, rules.cookie_roles = _Roles(rules._header_role), _Roles(rules._cookie_role)
+            self._within[framework] = rules
+        return rules
 
     def query_matcher(self, declared: Matcher | None) -> Matcher:
         return self.named_query or (self._with_varied(declared) if declared else self.any_query)
@@ -121,14 +155,26 @@ class KeyRules:
             return KEYED
         # What is ignored may still be a credential, on which a guard or middleware has acted.
         is_harmless = _is_harmless_header(name)
+        is_harmless = is_harmless or (name == "accept-language" and self._framework.tracks_language)
+        is_impersonal = is_harmless or (_is_impersonal(name) and not _is_identity(name))
         is_keyed = self._varies_header(name) or not (is_harmless or self.public or self._ignores_header(name))
-        return (KEYED if is_keyed else 0) | (0 if is_harmless or _is_impersonal(name) else CREDENTIAL)
+        return (KEYED if is_keyed else 0) | (0 if is_impersonal else CREDENTIAL)
 
     def _cookie_role(self, name: str) -> int:
         if (is_harmless := _is_harmless_cookie(name)) or self.hides_cookie(name):
             return (KEYED if self._varies_cookie(name) else 0) | (0 if is_harmless else CREDENTIAL)
-        is_keyed = not self.public or self._varies_cookie(name) or self._varies_header("cookie")
-        return CREDENTIAL | KEYED if is_keyed else CREDENTIAL
+        if self._varies_cookie(name) or self._varies_header("cookie"):
+            return CREDENTIAL | KEYED
+        if name == self._framework.csrf_cookie:
+            return 0
+        if self.public:
+            return CREDENTIAL
+        # Even for an empty session, middleware may send the cookie back, which no proxy may share.
+        return CREDENTIAL | (SESSION_COOKIE if name == self._framework.session_cookie else KEYED)
+
+    def _session_role(self) -> int:
+        name = self._framework.session_cookie
+        return self.cookie_roles[name] if name else 0
 
     def select_headers(self, headers: Iterable[tuple[Any, Any]]) -> tuple[Pairs, int]:
         """Return the headers and cookies that are in the key, and the roles that any of them has."""
@@ -151,7 +197,7 @@ class KeyRules:
         for cookie in text.split(";"):
             # Parsers disagree on where such a cookie ends.
             if '"' in cookie and (cookie.count('"') % 2 or '\\"' in cookie):
-                return text, KEYED | CREDENTIAL
+                return text, KEYED | CREDENTIAL | self._session_role()
             if (cookie := cookie.strip(" ")) and (role := roles[name := cookie.partition("=")[0]]):
                 found |= role
                 if role & KEYED:

@@ -1,4 +1,5 @@
 from django.apps import AppConfig
+from django.conf import settings
 from django.core.cache import cache as django_cache
 
 from cachelayer.db.django import track
@@ -8,4 +9,4 @@ class SiteConfig(AppConfig):
     name = "tests.apps.oscar_site"
 
     def ready(self):
-        self.tracker = track(django_cache.cache)
+        self.tracker = track(django_cache.cache, ignore=getattr(settings, "UNTRACKED_TABLES", ()))
