@@ -1,5 +1,7 @@
 """Each kind of query follows each kind of write, and is left alone by the writes that can't concern it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from cachelayer_conformance.races import eventually
@@ -368,3 +370,16 @@ def test_a_repeated_hit_on_redis_is_one_plain_command(library, open_cache, serve
     assert [command[0] for command in sent if any(":v:" in part for part in command)] == ["MGET"]
     library.sql("UPDATE book SET title = 'Waves' WHERE id = 1")
     assert title(1) == [("Waves",)]
+
+
+@on("sqlite")
+def test_queries_in_a_thread_pool_count_for_the_load_that_submitted_them(with_triggers):
+    def title(number):
+        return with_triggers.sql("SELECT title FROM book WHERE id = %s", number)[0][0]
+
+    with ThreadPoolExecutor(1) as pool:
+        titles = Counted(with_triggers.cache, lambda *numbers: list(pool.map(title, numbers)))
+        assert (titles(1, 2), titles(3)) == (["Tides", "Reefs"], ["Dunes"])
+        with_triggers.sql("UPDATE book SET title = 'Kelp' WHERE id = 2")
+        assert titles(1, 2) == ["Tides", "Kelp"] and titles.is_hit(3)
+        pool.submit(with_triggers.end_thread).result()
