@@ -11,7 +11,7 @@ from cachelayer.runtime.load_context import Load, current, current_load, running
 @functools.cache
 def follow_thread_pools() -> None:
     """Outside a load, `submit` is as it was. Inside one, the job gets the load and no other variable."""
-    submit = ThreadPoolExecutor.submit
+    submit: Any = ThreadPoolExecutor.submit
 
     @functools.wraps(submit)
     def submit_with_load(pool: Any, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
@@ -19,7 +19,7 @@ def follow_thread_pools() -> None:
             job = functools.partial(_run_for, load, job)
         return submit(pool, job, *args, **kwargs)
 
-    ThreadPoolExecutor.submit = submit_with_load  # type: ignore[method-assign,assignment]
+    ThreadPoolExecutor.submit = submit_with_load  # type: ignore[method-assign]
 
 
 def _run_for(load: Load, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
