@@ -1,5 +1,7 @@
 """Names that say nothing about who is asking. Each may end in `*`. Any other name goes into the key."""
 
+from cachelayer.serialization.page_urls import TRACKING_PARAMETERS
+
 HEADERS = """
     accept accept-charset accept-encoding connection dnt from keep-alive priority purpose referer save-data
     sec-ch-* sec-fetch-* sec-gpc sec-purpose sec-speculation-tags te upgrade upgrade-insecure-requests
@@ -164,10 +166,7 @@ COOKIES_BY_VENDOR = {
 
 COOKIES = " ".join(COOKIES_BY_VENDOR.values())
 
-QUERY = """
-    utm_* gclid gclsrc gbraid wbraid gad_source gad_campaignid dclid srsltid _ga _gl fbclid msclkid twclid
-    ttclid igshid li_fat_id yclid mc_cid mc_eid mkt_tok _hsenc _hsmi mtm_* pk_campaign pk_kwd
-"""
+QUERY = TRACKING_PARAMETERS
 
 ADDRESS_HEADERS = "host x-forwarded-host x-forwarded-port x-forwarded-prefix x-forwarded-proto"
 """Part of the URL, so in the key of a public page too."""

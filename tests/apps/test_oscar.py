@@ -190,6 +190,7 @@ def test_under_the_middleware_forms_post_and_baskets_stay_apart(whole_site, book
     shoppers = {f"£{quantity * 10}.00": new_browser(whole_site, chance) for quantity in range(4)}
     shoppers["£40.00"] = log_in(whole_site)
     for quantity, shopper in enumerate(shoppers.values()):
+        shopper.headers.pop("Referer", None)  # The product page reads it.
         assert is_hit(shopper.get(book.page)) or quantity == 4
         if quantity:
             buy(shopper, book, quantity)

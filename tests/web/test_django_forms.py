@@ -8,7 +8,7 @@ from django.conf import settings
 from django.core.cache import cache as django_cache
 from django.http import HttpResponse, JsonResponse, StreamingHttpResponse
 from django.middleware.csrf import get_token, rotate_token
-from django.template import Context, Engine
+from django.template import Context, Engine, RequestContext
 from django.template.backends.jinja2 import Jinja2
 from django.test import override_settings
 from django.views.decorators.csrf import csrf_protect, ensure_csrf_cookie
@@ -210,3 +210,32 @@ def test_a_cached_view_inside_another(forms, cache):
     inner = cached_view(cache, 60)(csrf_protect(form))
     forms.add("", lambda request: inner(request))
     forms.visit_thrice("/")
+
+
+def test_a_page_around_a_fragment_with_a_form_is_shared(forms, namespace):
+    engine = Engine(libraries={"ours": "cachelayer.web.django.templatetags.cachelayer"})
+    page = engine.from_string("{% load ours %}{% cached 60 form %}{% csrf_token %}{% endcached %}")
+    backend = {"BACKEND": "cachelayer.web.django.DjangoCache", "LOCATION": f"memory://?namespace={namespace}"}
+    with override_settings(CACHES={"default": backend}):
+        forms.add("", lambda request: HttpResponse(page.render(RequestContext(request))))
+        assert forms.visit_thrice("/")[1:] == [HIT, HIT]
+        django_cache.cache.close()
+
+
+def test_an_error_takes_no_placeholder_to_the_visitor(forms, cache):
+    class Answer(Exception):
+        pass
+
+    def view(request):
+        raise Answer(HttpResponse(get_token(request)))
+
+    def outer(request):
+        try:
+            return cached(request)
+        except Answer as answer:
+            return answer.args[0]
+
+    cached = cached_view(cache, 60)(view)
+    forms.django.route("error", outer)
+    page = forms.get("/error")
+    assert forms.accepts(page.text, cookies_of(page))

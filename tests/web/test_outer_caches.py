@@ -79,12 +79,12 @@ def test_nginx_keeps_a_public_page_and_no_personal_one(cache, browse, tmp_path, 
 
 def test_advice_never_names_a_credential_to_ignore(site, caplog):
     site.page()
-    for name in ["sessionid", "remember_token", "JSESSIONID"]:
+    for name in ["session_token", "remember_token", "JSESSIONID"]:
         for number in range(4):
             site.get(headers={"Cookie": f"{name}={number}; odd_name={number}"})
     for number in range(4):
         site.get("/page/2", {"X-Api-Key": str(number)})
-    assert "'cookie:sessionid'" in caplog.text and "ignore" not in "".join(caplog.messages)
+    assert "'cookie:session_token'" in caplog.text and "ignore" not in "".join(caplog.messages)
 
 
 def test_a_responses_own_age_counts(site, clock):

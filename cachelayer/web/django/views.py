@@ -41,9 +41,14 @@ def cached_view(cache: Cache, ttl: Ttl, **options: Unpack[ViewOptions]) -> ViewD
         query: The query parameters that matter. The view sees no others. By default, all but tracking ones.
         vary: More for the key, such as `"User-Agent"`, `"cookie:theme"` or `"query:lang"`.
         ignore: What to leave out of the key, such as `"db"`, `"request.db"`, `"context:timer"` or
-            `"cookie:ab_*"`. The page must not depend on it.
+            `"cookie:ab_*"`. The page must not depend on it. `"set-cookie:name"` drops a response's cookie.
         public: Leave the user, headers and cookies out of the key, unless the view reads them.
         max_body: Larger responses aren't stored. The default is `"8MiB"`.
+        unless: A plain function of the request. If it returns true, the request bypasses the cache.
+        canonical: The parameters that stay in the canonical link, or False for no link. By default, only a
+            URL with no query that matters gets the link.
+        compress: Whether a shared page keeps a gzip copy. By default, only if the app would compress it.
+        trusted_proxies: The addresses or networks whose `X-Forwarded-For` tells clients apart in the queue.
         tags: Templates such as `"item:{item_id}"`, or a function that returns tags to invalidate by.
         key: A template or a function that replaces the view's arguments in the key.
         name: The name that pages are stored under. The default is the view's module and name.
