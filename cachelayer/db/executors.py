@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from cachelayer.runtime.load_context import Load, current, current_load, running
@@ -14,7 +14,7 @@ def follow_thread_pools() -> None:
     submit: Any = ThreadPoolExecutor.submit
 
     @functools.wraps(submit)
-    def submit_with_load(pool: Any, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+    def submit_with_load(pool: Any, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if running and (load := current_load()):
             job = functools.partial(_run_for, load, job)
         return submit(pool, job, *args, **kwargs)

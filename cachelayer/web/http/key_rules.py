@@ -178,6 +178,12 @@ class KeyRules:
 
     def select_headers(self, headers: Iterable[tuple[Any, Any]]) -> tuple[Pairs, int]:
         """Return the headers and cookies that are in the key, and the roles that any of them has."""
+        keyed, found = self.scan_headers(headers)
+        keyed.sort(key=_name_of)
+        return tuple(keyed), found
+
+    def scan_headers(self, headers: Iterable[tuple[Any, Any]]) -> tuple[list[tuple[Any, Any]], int]:
+        """`select_headers`, in the order in which they came."""
         roles, keyed, found = self.header_roles, [], 0
         for name, value in headers:
             if role := roles[name]:
@@ -188,20 +194,21 @@ class KeyRules:
                 found |= role
                 if role & KEYED:
                     keyed.append((name, value))
-        keyed.sort(key=_name_of)
-        return tuple(keyed), found
+        return keyed, found
 
     def select_cookies(self, header: str | bytes) -> tuple[str, int]:
         text = header if isinstance(header, str) else header.decode("latin-1")
-        roles, keyed, found = self.cookie_roles, [], 0
+        roles, keyed, found, has_quotes = self.cookie_roles, [], 0, '"' in text
         for cookie in text.split(";"):
             # Parsers disagree on where such a cookie ends.
-            if '"' in cookie and (cookie.count('"') % 2 or '\\"' in cookie):
+            if has_quotes and (cookie.count('"') % 2 or '\\"' in cookie):
                 return text, KEYED | CREDENTIAL | self._session_role()
             if (cookie := cookie.strip(" ")) and (role := roles[name := cookie.partition("=")[0]]):
                 found |= role
                 if role & KEYED:
                     keyed.append((name, cookie))
+        if not keyed:
+            return "", found
         keyed.sort(key=_name_of)
         return "; ".join([cookie for _, cookie in keyed]), found
 
