@@ -22,8 +22,8 @@ from cachelayer.traffic import WaitingRoom
 from cachelayer.traffic.rules import read_rate
 from cachelayer.web.http import responses
 from cachelayer.web.http.adapter import ResponseParts
-from cachelayer.web.http.key_rules import KeyRules, canonical_query
 from cachelayer.web.http.clients import Proxies
+from cachelayer.web.http.key_rules import KeyRules, canonical_query
 from cachelayer.web.middleware.waiting_room import WaitingRoomPolicy
 from cachelayer_redis.pubsub import PubSub
 from cachelayer_redis.replicas import HighWaterMark
