@@ -1,8 +1,11 @@
 """`CacheMiddleware` in front of an ASGI or a WSGI app."""
 
 import asyncio
+import contextvars
 import gzip
 import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -15,6 +18,9 @@ from fastapi import BackgroundTasks, FastAPI, Request
 from fastapi.middleware.gzip import GZipMiddleware
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import PlainTextResponse, StreamingResponse
+from werkzeug.middleware.proxy_fix import ProxyFix
+from werkzeug.routing import BaseConverter
+from werkzeug.test import create_environ
 
 from cachelayer import Cache, ConfigError, add_tags
 from cachelayer.db.sqlalchemy import track
@@ -435,6 +441,168 @@ async def test_a_client_that_leaves_ends_its_stream_and_a_cancelled_request_ends
     request.cancel()
     await asyncio.wait([request, *exchanges._abandoned, *asyncio.all_tasks() - {asyncio.current_task()}])
     assert (sent, sorted(ended)) == ([None, b"hello"], ["render", "stream"])
+
+
+def test_an_excluded_path_is_excluded_in_each_spelling_that_a_router_may_take(site):
+    site.wrap(exclude=["/other", "/page/*"])
+    for path in ("/%2Fother", "/other/", "/%2Fpage/1"):
+        assert site.statuses(path) == [None] * 3
+
+
+def test_when_gets_the_plain_body_and_the_visitor_the_compressed_one(site):
+    site.view = lambda seen: (gzip.compress(LONG.encode()), 200, {"Content-Encoding": "gzip"})
+    get = site.wrap(when=lambda response: response.body != LONG.encode())
+    page = get(headers={"Accept-Encoding": "gzip"})
+    assert (page.text, page.headers["cache-status"]) == (LONG, "cachelayer; fwd=bypass; detail=when")
+
+
+def test_a_body_that_is_shorter_than_it_says_is_not_stored(site):
+    site.view = lambda seen: (iter(["half"]), 200, {"Content-Length": "8"})
+    site.wrap()
+    assert site.statuses() == ["cachelayer; fwd=bypass; detail=stream"] * 3
+
+
+def test_a_route_whose_converter_needs_the_app(cache, browse):
+    class Named(BaseConverter):
+        def to_python(self, value):
+            return flask.current_app.config[value]
+
+    site = Site(False, cache, browse)
+    site.app.url_map.converters["named"] = Named
+    site.app.add_url_rule("/setting/<named:value>", view_func=lambda value: str(value))
+    site.wrap()
+    assert site.statuses("/setting/DEBUG") == [MISS, HIT, HIT]
+
+
+def test_an_asgi_app_with_flasks_routes_as_quart_has(cache, browse):
+    site = Site(True, cache, browse)
+
+    class Quart(flask.Flask):
+        async def asgi_app(self, *request):
+            await site.app(*request)
+
+    app = Quart(__name__)
+    app.add_url_rule("/page/<number>", "page")
+    site.wrap(app.asgi_app)
+    assert site.statuses() == [MISS, HIT, HIT] and "page:/page/<number>" in cache.stats().functions
+
+
+@pytest.mark.parametrize("kind", ["slots", "function", "a library's object"])
+def test_two_apps_of_an_unknown_framework_keep_their_own_pages(cache, browse, kind):
+    class Slotted:
+        __slots__ = ("state", "text")
+
+        def __init__(self, text):
+            self.state, self.text = object(), text
+
+        def __call__(self, environ, start_response):
+            return function(self.text)(environ, start_response)
+
+    def function(text):
+        return lambda environ, start_response: flask.Response(text)(environ, start_response)
+
+    for text in (b"one", b"two"):
+        site = Site(False, cache, browse)
+        app = (Slotted if kind == "slots" else function)(text)
+        get = site.wrap(ProxyFix(app) if kind == "a library's object" else app)
+        assert site.statuses() == [MISS, HIT, HIT] and get().content == text
+
+
+def test_a_wsgi_app_is_closed_after_its_page_is_sent_and_stored(cache):
+    variable, closed = contextvars.ContextVar("variable"), []
+
+    def app(environ, start_response):
+        response, token = flask.Response("page"), variable.set(1)
+        response.call_on_close(lambda: closed.append(variable.reset(token)))
+        return response(environ, start_response)
+
+    front = wsgi.CacheMiddleware(app, cache, 60, paths=["/*"])
+    first, second = (front(create_environ(), lambda *_: None) for _ in range(2))
+    assert (list(first), list(second), closed) == ([b"page"], [b"page"], [])
+    first.close()
+    assert len(closed) == 1
+
+
+async def visit(front, send):
+    scope = {"type": "http", "method": "GET", "path": "/", "headers": [], "query_string": b""}
+    await front(scope, asyncio.Event().wait, send)
+
+
+async def test_a_stream_that_never_pauses_reaches_its_visitor(cache, monkeypatch):
+    monkeypatch.setattr(exchanges, "STREAM_PAUSE", 60)
+    monkeypatch.setattr(exchanges, "STREAM_TIME", 0.01)
+    sent = asyncio.Queue()
+
+    async def ticks():
+        while sent.empty():
+            yield ""
+
+    await visit(asgi.CacheMiddleware(StreamingResponse(ticks()), cache, 60, paths=["/"]), sent.put)
+    assert (b"cache-status", b"cachelayer; fwd=bypass; detail=stream") in sent.get_nowait()["headers"]
+
+
+async def test_a_stream_that_breaks_behind_http_middleware_is_not_stored(cache):
+    app = FastAPI()
+    app.middleware("http")(lambda request, call_next: call_next(request))
+
+    @app.get("/")
+    async def page():
+        async def rows():
+            yield "half"
+            raise LookupError
+
+        return StreamingResponse(rows())
+
+    front = asgi.CacheMiddleware(app, cache, 60, paths=["/"])
+    for _ in range(2):
+        with pytest.raises(LookupError):
+            await visit(front, asyncio.Queue().put)
+
+
+async def test_a_cancelled_request_fails_none_that_wait_for_its_render(cache):
+    began, go, sent = asyncio.Event(), asyncio.Event(), asyncio.Queue()
+
+    async def app(*request):
+        began.set()
+        await go.wait()
+        await PlainTextResponse("page")(*request)
+
+    front = asgi.CacheMiddleware(app, cache, 60, paths=["/"])
+    first = asyncio.create_task(visit(front, asyncio.Queue().put))
+    await began.wait()
+    second = asyncio.create_task(visit(front, sent.put))
+    await asyncio.to_thread(eventually, lambda: joiners(cache) == 1)
+    first.cancel()
+    await asyncio.wait([first])
+    go.set()
+    await second
+    assert [sent.get_nowait().get("body") for _ in range(2)] == [None, b"page"]
+
+
+DJANGO_WORKER = """
+import sys, django.conf, werkzeug.test
+django.conf.settings.configure(
+    ROOT_URLCONF="__main__", ALLOWED_HOSTS=["*"], MIDDLEWARE=["django.middleware.locale.LocaleMiddleware"]
+)
+from django.conf.urls.i18n import i18n_patterns
+from django.core.wsgi import get_wsgi_application
+from cachelayer import Cache
+from cachelayer.web.wsgi import CacheMiddleware
+
+app, cache = get_wsgi_application(), Cache(sys.argv[1], version="1")
+urlpatterns = i18n_patterns(django.urls.path("page", lambda request: django.http.HttpResponse("page")))
+visitor = werkzeug.test.Client(CacheMiddleware(app, cache, 600, paths=["/*"]))
+for path in sys.argv[2:]:
+    visitor.post(path).close()
+print(visitor.get("/de/page").headers["Cache-Status"])
+cache.close()
+"""
+
+
+def test_djangos_workers_share_a_page_whatever_they_served_before(shared_redis, namespace):
+    worker = sys.executable, "-c", DJANGO_WORKER, f"{shared_redis.url}?namespace={namespace}&timeout=5"
+    statuses = [subprocess.check_output([*worker, *before], text=True) for before in ([], ["/de/page"])]
+    assert statuses == [f"{MISS}\n", f"{HIT}\n"]
 
 
 def served():

@@ -29,6 +29,10 @@ class AppResponse:
     """If so, `body` is only its beginning."""
     exchange: Any = field(default=None, repr=False)
     """The run of the app that gave it."""
+    may_be_cut: bool = False
+    """The app failed as it ended the body."""
+    gzipped: bytes | None = field(default=None, repr=False)
+    """What the app sent, once `body` has been uncompressed."""
 
 
 class FrontAdapter(ViewAdapter):
@@ -82,11 +86,13 @@ class FrontAdapter(ViewAdapter):
         """A page is kept uncompressed, so that one render serves both encodings."""
         headers = self.without_ignored_cookies(response.headers)
         headers = [header for header in headers if header[0].lower() not in _OF_ONE_TRANSFER]
-        body = None if response.is_stream else response.body
+        body = response.body if _is_whole(response) else None
         self._compresses = "accept-encoding" in responses.varies_on(headers)
         if body and responses.values(headers, "content-encoding") == ["gzip"]:
             headers = [header for header in headers if header[0].lower() != "content-encoding"]
             body, self._compresses = _unzipped(body, self._max_body), True
+            if body is not None:
+                response.gzipped, response.body = response.body, body
         if body is not None and response.status != 204:
             headers.append(("Content-Length", str(len(body))))
         return ResponseParts(response.status, headers, body)
@@ -116,6 +122,11 @@ class FrontAdapter(ViewAdapter):
 
     def route(self) -> str:
         return ""
+
+
+def _is_whole(response: AppResponse) -> bool:
+    lengths = {each.strip().lstrip("0") for each in responses.values(response.headers, "content-length")}
+    return not (response.is_stream or response.may_be_cut) and lengths <= {str(len(response.body) or "")}
 
 
 def _unzipped(body: bytes, most: int) -> bytes | None:

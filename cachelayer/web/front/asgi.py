@@ -15,8 +15,8 @@ from cachelayer.web.http.scope import header_in
 
 Receive = Callable[[], Awaitable[Any]]
 
-STREAM_PAUSE = 0.25
-"""A body of unknown length that pauses for longer is a stream."""
+STREAM_PAUSE, STREAM_TIME = 0.25, 1.0
+"""A body of unknown length is a stream if it pauses for longer, or takes longer in all."""
 _abandoned: set[asyncio.Task[None]] = set()
 
 
@@ -66,10 +66,11 @@ class _Exchange:
             (name.decode("latin-1"), value.decode("latin-1")) for name, value in start.get("headers", ())
         ]
         pause = None if values(headers, "content-length") else STREAM_PAUSE
-        chunks, size = [], 0
+        now = asyncio.get_running_loop().time
+        chunks, size, deadline = [], 0, now() + STREAM_TIME
         while may_be_kept(headers, max_body) and size <= max_body and not self.is_complete:
             try:
-                async with asyncio.timeout(pause) as limit:
+                async with asyncio.timeout(pause and min(pause, deadline - now())) as limit:
                     message = await self._next_or_raise()
             except TimeoutError:
                 if limit.expired():
@@ -83,7 +84,16 @@ class _Exchange:
             if not message.get("more_body"):
                 self.is_complete = True
                 self._is_relaying.set()
-        return AppResponse(int(start["status"]), headers, b"".join(chunks), not self.is_complete, self)
+        may_be_cut = bool(pause and self.is_complete and len(chunks) > 1 and await self._fails_soon())
+        body = b"".join(chunks)
+        return AppResponse(int(start["status"]), headers, body, not self.is_complete, self, may_be_cut)
+
+    async def _fails_soon(self) -> bool:
+        """Starlette's `BaseHTTPMiddleware` ends a broken stream as if it were whole, and only then raises."""
+        for _ in range(25):  # In steps, so that the app gets its turns on a busy loop too.
+            if (await asyncio.wait([self.task], timeout=0.002))[0]:
+                return self.task.cancelled() or self.task.exception() is not None
+        return False
 
     async def relay(self, send: Callable[[Any], Awaitable[None]]) -> None:
         self._is_relaying.set()
@@ -139,9 +149,8 @@ class AsgiAdapter(FrontAdapter):
         has_body = self.method != "HEAD"
         is_stream = has_body and response.is_stream
         if response.body or not is_stream:
-            await send(
-                {"type": "http.response.body", "body": response.body * has_body, "more_body": is_stream}
-            )
+            body = (response.gzipped or response.body) * has_body
+            await send({"type": "http.response.body", "body": body, "more_body": is_stream})
         if is_stream:
             await response.exchange.relay(send)
         if response.exchange and response.exchange.is_complete:

@@ -92,6 +92,8 @@ class FrontPolicy:
         # A proxy or the app may resolve such a path to one that isn't listed.
         if (pattern := self._paths.match(path)) is None or not {".", ".."}.isdisjoint(path.split("/")):
             return None
+        if self._paths.excludes_another_spelling(path):
+            return None
         name = route_of(self._app, path, request)
         with self._lock:
             if name == NO_ROUTE or (name not in self._routes and len(self._routes) >= _MOST_ROUTES):

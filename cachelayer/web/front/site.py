@@ -15,15 +15,23 @@ class Site(NamedTuple):
     parts: tuple[object, ...]
 
 
+class _Holder:
+    """Stands for an app that takes no attributes, or that is its own view and so needs a fingerprint."""
+
+
 def describe_site(wrapped: Any, cache_settings: Settings, release: str) -> Site:
     """Call once the app has its routes. `release` is that of the code that wrapped it."""
-    app = framework_of(wrapped) or wrapped
+    framework = framework_of(wrapped)
+    app = framework or wrapped
     views = list(_views_of(app))
     one_of_each_package = {str(getattr(view, "__module__", "")).partition(".")[0]: view for view in views}
     releases = sorted({release, *(release_of(cache_settings, view) for view in one_of_each_package.values())})
     config = getattr(app, "config", None)
-    settings = config if isinstance(config, Mapping) else vars(getattr(app, "state", Site)).get("_state", {})
-    return Site(app, dict(settings), (releases, views, _django_site(app)))
+    settings = config if isinstance(config, Mapping) else getattr(getattr(app, "state", None), "_state", {})
+    if framework is None:  # Its routes may be hidden. A store of its own keeps it apart from a look-alike.
+        settings = {**settings, "(store)": []}
+    holder = app if framework and hasattr(app, "__dict__") else _Holder()
+    return Site(holder, dict(settings), (releases, views, _django_site(app)))
 
 
 def _views_of(app: Any) -> Iterator[Any]:
@@ -32,8 +40,13 @@ def _views_of(app: Any) -> Iterator[Any]:
     elif hasattr(app, "routes"):
         flatten = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
         for route in flatten(app.routes):
-            endpoint = getattr(route, "endpoint", None)
-            yield from [endpoint] if endpoint else _views_of(route) if hasattr(route, "routes") else ()
+            if view := getattr(route, "endpoint", None) or getattr(route, "callback", None):  # Or Bottle's.
+                yield view
+            elif hasattr(route, "routes"):
+                yield from _views_of(route)
+            else:  # Litestar's. It adds its own in an order that differs between processes.
+                views = [handler.fn for handler in getattr(route, "route_handlers", ())]
+                yield from (view for view in views if not str(view.__module__).startswith("litestar."))
     elif not hasattr(app, "resolve_request"):
         yield app
 
@@ -42,4 +55,5 @@ def _django_site(app: Any) -> object:
     if not hasattr(app, "resolve_request"):
         return None
     settings = sys.modules["django.conf"].settings
-    return settings.ROOT_URLCONF, [str(each.get("NAME")) for each in settings.DATABASES.values()]
+    names = [each.get("NAME") for each in settings.DATABASES.values()]
+    return settings.ROOT_URLCONF, [str(name) for name in names if name]  # Django adds a nameless one later.

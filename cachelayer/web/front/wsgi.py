@@ -37,10 +37,8 @@ class _Exchange:
                 size += len(chunk)
         if not self._status:
             raise RuntimeError("the WSGI app didn't call start_response")
-        if not is_complete:
-            return AppResponse(int(self._status[:3]), self._headers, b"", True, self)
-        self.close()
-        return AppResponse(int(self._status[:3]), self._headers, b"".join(self._chunks))
+        body = b"".join(self._chunks) if is_complete else b""
+        return AppResponse(int(self._status[:3]), self._headers, body, not is_complete, self)
 
     def _is_finite(self, max_body: int) -> bool:
         is_ready = isinstance(self._result, list | tuple) or getattr(self._result, "streaming", None) is False
@@ -58,6 +56,14 @@ class _Exchange:
         was_closed, self._is_closed = self._is_closed, True
         if not was_closed and hasattr(self._result, "close"):
             self._result.close()
+
+
+class _Body(list[bytes]):
+    """An app may do slow work in `close`, so the server calls that once the visitor has the page."""
+
+    def __init__(self, chunks: list[bytes], exchange: _Exchange) -> None:
+        super().__init__(chunks)
+        self.close = exchange.close
 
 
 class WsgiAdapter(FrontAdapter):
@@ -100,12 +106,11 @@ class WsgiAdapter(FrontAdapter):
 
     def send(self, response: AppResponse, start_response: StartResponse) -> Iterable[bytes]:
         start_response(*self.native(response.status, response.headers))
-        if self.method == "HEAD":
-            return []
-        if not response.is_stream:
-            return [response.body]
+        chunks = [] if self.method == "HEAD" else [response.gzipped or response.body]
+        if response.exchange is None:
+            return chunks
         self._exchanges.remove(response.exchange)  # The server closes it.
-        return response.exchange  # type: ignore[no-any-return]
+        return response.exchange if response.is_stream and chunks else _Body(chunks, response.exchange)
 
     def abandon(self) -> None:
         while self._exchanges:

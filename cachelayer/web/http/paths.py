@@ -22,6 +22,11 @@ class Paths:
         found = None if self._excluded.fullmatch(path) else self._included.fullmatch(path)
         return self.patterns[found.lastindex - 1] if found and found.lastindex else None
 
+    def excludes_another_spelling(self, path: str) -> bool:
+        """Routers may overlook doubled and trailing slashes: Flask answers //admin with /admin."""
+        plain = re.sub("//+", "/", path)
+        return any(map(self._excluded.fullmatch, (plain, plain.removesuffix("/"))))
+
 
 def _compile(patterns: list[str], option: str) -> re.Pattern[str]:
     for pattern in patterns:

@@ -18,28 +18,34 @@ def framework_of(app: Any) -> Any:
 
 
 def route_of(app: Any, path: str, request: Any) -> str:
-    if hasattr(app := framework_of(app), "url_map"):
-        return _in_flask(app, request)
-    if hasattr(app, "resolve_request"):
-        return _in_django(path)
-    return _in_starlette(app.routes, path) if app else NO_ROUTE
-
-
-def _in_flask(app: Any, environ: Any) -> str:
-    with suppress(sys.modules["werkzeug.exceptions"].HTTPException):
-        adapter = app.url_map.bind_to_environ(
-            environ, server_name=app.config["SERVER_NAME"] if app.subdomain_matching else None
-        )
-        return str(adapter.match(return_rule=True)[0].rule)
+    # Beside a 404, an app's own converter may raise anything out here, where it has no request's context.
+    with suppress(Exception):
+        if hasattr(app := framework_of(app), "url_map"):
+            return _in_flask(app, path, request)
+        if hasattr(app, "resolve_request"):
+            return _in_django(path)
+        if app:
+            return _in_starlette(app.routes, path)
     return NO_ROUTE
+
+
+def _in_flask(app: Any, path: str, request: Any) -> str:
+    if "REQUEST_METHOD" in request:
+        server_name = app.config["SERVER_NAME"] if app.subdomain_matching else None
+        adapter = app.url_map.bind_to_environ(request, server_name=server_name)
+    else:  # Quart, or Flask behind an ASGI bridge.
+        adapter = app.url_map.bind("", path_info=path, default_method=request.get("method", "GET"))
+    return str(adapter.match(return_rule=True)[0].rule)
 
 
 def _in_django(path: str) -> str:
-    from django.urls import Resolver404, resolve
+    from django.conf import settings
+    from django.urls import resolve
+    from django.utils import translation
 
-    with suppress(Resolver404):
+    # `i18n_patterns` match only in the active language, which is still that of the thread's last request.
+    with translation.override(translation.get_language_from_path(path) or settings.LANGUAGE_CODE):
         return resolve(path).route or "/"
-    return NO_ROUTE
 
 
 def _in_starlette(routes: Any, path: str) -> str:
