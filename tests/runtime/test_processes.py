@@ -227,6 +227,8 @@ class TestOnSeveralServers:
         )
         three = self.launch(deployment.url, site, is_async, namespace, cleanup)
         stampede(site, three)
+        # A caller that came after the kill would rightly load again, since the first result can't be stored.
+        eventually(lambda: all(worker.ask("joiners") == 49 for worker in three))
         if kind == "memcached":
             holder = next(
                 n

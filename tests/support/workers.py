@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from cachelayer import Cache
-from cachelayer_conformance.races import PATIENCE, eventually, waits_for_lease
+from cachelayer_conformance.races import PATIENCE, eventually, joiners, waits_for_lease
 from tests.support.processes import processes, set_leases
 
 
@@ -71,6 +71,8 @@ def _serve(pipe, url, site, is_async, lease, options):
                     pipe.send(running.result(PATIENCE))
                 case ("waits",):
                     pipe.send(waits_for_lease(cache))
+                case ("joiners",):
+                    pipe.send(joiners(cache))
                 case ("stats",):
                     pipe.send(cache.stats())
 
