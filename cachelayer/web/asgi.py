@@ -180,7 +180,10 @@ class CacheMiddleware:
         self.app, self._policy = app, FrontPolicy(app, cache, ttl, paths, exclude, options)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        if scope["type"] != "http" or (method := scope["method"]) not in ("GET", "HEAD"):
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        if (method := scope["method"]) not in ("GET", "HEAD"):
+            self._read_app(scope)
             return await self.app(scope, receive, send)
         policy, get = self._policy, scope.get
         headers, roles = policy.rules.select_headers(scope["headers"])
@@ -199,6 +202,7 @@ class CacheMiddleware:
                 headers = [*shortcut.headers, (b"age", b"%d" % age), _HIT]  # type: ignore[assignment]
                 await send({"type": "http.response.start", "status": shortcut.status, "headers": headers})
                 return await send({"type": "http.response.body", "body": body if method == "GET" else b""})  # type: ignore[no-any-return]
+        self._read_app(scope)
         route = policy.route_for(scope["path"].removeprefix(get("root_path") or ""), scope)
         if route is None or signature is None:
             if route:
@@ -211,6 +215,10 @@ class CacheMiddleware:
             )
         finally:
             adapter.abandon()
+
+    def _read_app(self, scope: Any) -> None:
+        if not self._policy.has_read_app:
+            self._policy.read_app(AsgiAdapter(scope, None, self.app, 0))
 
 
 def _is_identified(scope: Any) -> bool:

@@ -194,6 +194,7 @@ class CacheMiddleware:
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         if (method := environ["REQUEST_METHOD"]) not in ("GET", "HEAD"):
+            self._read_app(environ)
             return self.app(environ, start_response)
         policy, get = self._policy, environ.get
         headers, roles = policy.rules.select_headers(environ.items())
@@ -209,6 +210,7 @@ class CacheMiddleware:
                 shortcut, body, age = hit
                 start_response(shortcut.status, [*shortcut.headers, ("Age", str(age)), _HIT])
                 return [body] if method == "GET" else []
+        self._read_app(environ)
         route = policy.route_for(decoded(get("PATH_INFO") or "/"), environ)
         if route is None or signature is None:
             if route:
@@ -220,3 +222,7 @@ class CacheMiddleware:
             return adapter.send(response, start_response)
         finally:
             adapter.abandon()
+
+    def _read_app(self, environ: WSGIEnvironment) -> None:
+        if not self._policy.has_read_app:
+            self._policy.read_app(WsgiAdapter(environ, self.app, 0))

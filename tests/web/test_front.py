@@ -324,10 +324,22 @@ def test_one_render_gives_both_encodings(site, first, is_asked):
 def test_processes_share_pages(site, open_cache, shared_redis):
     for statuses in ([MISS, HIT, HIT], [HIT] * 3):
         site.cache = open_cache(shared_redis.url)
-        site.wrap(compress=True)
         site.view = lambda seen: LONG
         site.seen.clear()
+        site.wrap(compress=True)
         assert site.statuses(headers={"Accept-Encoding": "gzip"}) == statuses
+
+
+@pytest.mark.parametrize("first", [{"method": "POST"}, {"headers": {"Cookie": "a=1"}}, {"path": "/other"}])
+def test_workers_share_pages_though_a_request_that_passed_has_changed_the_apps_data(
+    site, open_cache, shared_redis, browse, first
+):
+    for before, status in (([], MISS), ([first], HIT)):
+        worker = Site(site.is_asgi, open_cache(shared_redis.url), browse)
+        get = worker.wrap(paths=["/page/*"])
+        for request in before:
+            get(**request)
+        assert get().headers["cache-status"] == status
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,7 @@ class FrontPolicy:
         self._lock, self._routes = process.Lock(), dict[str, RoutePages]()
         self._by_path: dict[str, RoutePages] = {}
         self._shortcuts: dict[Hashable, Shortcut] = {}
+        self.has_read_app = False
 
     def hit(self, signature: Hashable) -> tuple[Shortcut, bytes, int] | None:
         """Return the shortcut, the body and the age. `signature` has the request's part of the key."""
@@ -84,6 +85,14 @@ class FrontPolicy:
                 body = page.gzipped if shortcut.is_gzipped else page.body
                 return shortcut, body or b"", int(age) + page.initial_age
         return None
+
+    def read_app(self, adapter: FrontAdapter) -> None:
+        """Take the app's key before any request has changed its data, so that all workers get the same."""
+        with self._lock:
+            adapter.rules = self.rules
+            adapter.app, adapter.app_settings, adapter.parts_of_app = self._site
+            self._apps.key(adapter)
+            self.has_read_app = True
 
     def route_for(self, path: str, request: Any) -> RoutePages | None:
         """None if the path isn't cached. It is the path within the app, as its routes spell it."""
