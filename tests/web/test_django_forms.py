@@ -169,6 +169,22 @@ def test_a_form_that_cannot_be_shared_has_real_tokens(forms, how):
     assert all("bypass" in status for status in forms.visit_thrice(f"/{path}", read))
 
 
+@pytest.mark.parametrize("how", ["stream", "encoded"])
+def test_a_lost_placeholder_does_not_run_the_view_twice_for_a_new_visitor(forms, how):
+    (view, read), runs = UNSHARED_FORMS[how], []
+    forms.add(f"new-{how}", csrf_protect(lambda request: runs.append(1) or view(request)))
+    page = forms.get(f"/new-{how}")
+    assert (len(runs), page.headers["cache-status"]) == (1, UNSHARED)
+    assert forms.accepts(read(page), cookies_of(page))
+
+
+@pytest.mark.parametrize("how", ["stream", "encoded"])
+def test_a_lost_placeholder_leaves_a_visitor_their_secret(forms, how):
+    (view, read), cookies = UNSHARED_FORMS[how], {"Cookie": f"csrftoken={'a' * 32}"}
+    forms.add(f"known-{how}", view)
+    assert forms.accepts(read(forms.get(f"/known-{how}", cookies)), cookies)
+
+
 def test_a_page_that_shows_the_cookie_is_not_stored(forms):
     forms.add("", lambda request: HttpResponse(request.COOKIES.get("csrftoken")), public=True)
     pages = [forms.get("/", {"Cookie": f"csrftoken={each * 32}"}) for each in "ab"]

@@ -1,6 +1,7 @@
 """Django's `CacheMiddleware`."""
 
 import functools
+import secrets
 from contextlib import ExitStack
 
 import pytest
@@ -10,13 +11,16 @@ from django.core.cache import caches
 from django.core.exceptions import PermissionDenied
 from django.db import connection, connections
 from django.http import HttpResponse
+from django.template import Context, Template
 from django.test import override_settings
 from django.test.utils import CaptureQueriesContext
 from django.urls import clear_url_caches, path
 from django.utils.decorators import method_decorator
 from django.utils.deprecation import MiddlewareMixin
+from django.utils.functional import SimpleLazyObject
 from django.views import View
 from django.views.decorators.cache import cache_control, cache_page, never_cache
+from django.views.decorators.csrf import csrf_protect
 
 from cachelayer import ConfigError
 from cachelayer.web.django import cached_view, rate_limit
@@ -32,6 +36,9 @@ closed, templates_seen = set(), []
 
 
 class Hooks(MiddlewareMixin):
+    def process_request(self, request):
+        request.nonce = SimpleLazyObject(secrets.token_hex)
+
     def process_view(self, request, view, args, kwargs):
         return HttpResponse(status=403) if "middleware" in closed else None
 
@@ -240,6 +247,99 @@ def test_a_guard_that_cannot_run_alone_turns_the_cache_off(start_site, caplog):
 
     (site := start_site()).route("", Guard(plain))
     assert (site.statuses("/"), caplog.text.count("Use cached_view")) == ([None, None], 1)
+
+
+guarded = guard(plain)
+
+
+class Guarded(View):
+    @method_decorator(guard)
+    def get(self, request):
+        return HttpResponse()
+
+
+@csrf_protect
+def protected(request):
+    return HttpResponse()
+
+
+def test_a_guard_that_the_views_own_code_runs_is_never_skipped(start_site):
+    from rest_framework import generics, permissions, serializers
+
+    class Holder:
+        def __init__(self, view):
+            self.view = view
+
+        def __call__(self, request):
+            return HttpResponse(status=403) if closed else self.view(request)
+
+    def with_a_test(view, test=lambda request: not closed):
+        return lambda request: view(request) if test(request) else HttpResponse(status=403)
+
+    class Child(Guarded):
+        def get(self, request):
+            return super().get(request)
+
+    class IsOpen(permissions.BasePermission):
+        def has_object_permission(self, request, view, obj):
+            return not closed
+
+    class Row(generics.RetrieveAPIView):
+        serializer_class = serializers.Serializer
+
+        def get_object(self):
+            self.check_object_permissions(self.request, {})
+            return {}
+
+    views = [
+        Holder(plain),
+        Holder(plain).__call__,
+        with_a_test(plain),
+        with_a_test(lambda other_name: HttpResponse()),
+        lambda request: guarded(request),
+        lambda request: Guarded.as_view()(request),
+        Child.as_view(),
+        method_decorator(guard, name="retrieve")(type("Page", (Row,), {})).as_view(),
+        Row.as_view(permission_classes=[IsOpen]),
+        Row.as_view(permission_classes=[permissions.AllowAny & IsOpen]),
+        type("Page", (Row,), {"get_permissions": lambda self: [IsOpen()]}).as_view(),
+    ]
+    site = start_site()
+    for number, view in enumerate(views):
+        site.route(str(number), view)
+        assert (number, site.get(f"/{number}").status_code) == (number, 200)
+        closed.add("decorator")
+        assert (number, site.get(f"/{number}").status_code) == (number, 403)
+        closed.clear()
+    site.route("row", Row.as_view()), site.route("form", lambda request: protected(request))
+    assert site.statuses("/row") == site.statuses("/form") == [MISS, HIT]
+
+
+def test_a_guards_own_answer_is_not_stored(site):
+    def paywall(view):
+        return lambda request: HttpResponse("subscribe") if closed else view(request)
+
+    class Page(View):
+        def dispatch(self, request):
+            return HttpResponse(status=404) if closed else super().dispatch(request)
+
+        def get(self, request):
+            return HttpResponse("page" if type(self) is Page else "a subclass's page")
+
+    for name, view in [("function", paywall(plain)), ("class", Page.as_view())]:
+        site.route(name, view)
+        closed.add("decorator")
+        assert site.statuses(f"/{name}") == ["cachelayer; fwd=bypass; detail=guard"] * 2
+        closed.clear()
+        assert (site.get(f"/{name}").text, site.statuses(f"/{name}")[1]) == ("page", HIT)
+    assert not Page.__subclasses__()
+
+
+def test_a_lazy_attribute_counts_only_where_it_is_used(site):
+    site.route("handed", lambda request: HttpResponse(Template("page").render(Context({"n": request.nonce}))))
+    site.route("shown", lambda request: HttpResponse(str(request.nonce)))
+    assert site.statuses("/handed") == [MISS, HIT]
+    assert len({site.get("/shown").text for _ in range(3)}) == 3
 
 
 def test_template_middleware_runs_once_for_each_render(site):

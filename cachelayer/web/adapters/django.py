@@ -158,6 +158,9 @@ class DjangoAdapter(EnvironAdapter, FrameworkAdapter):
         }
         if "scope" in attributes:
             shown["scope"] = tracked_scope(attributes["scope"], tracker)
+        for name, value in self._given.items():
+            if is_unloaded(value) and name not in plain and name not in shown:
+                shown[name] = self._noted_when_used(tracker, name)
         if "user" in attributes and (self.identity is None or tracker.rules.public):
             shown["user"] = self._noted_when_used(tracker, "user")
 
@@ -185,12 +188,13 @@ class DjangoAdapter(EnvironAdapter, FrameworkAdapter):
             environ.write_back()
 
     def _noted_when_used(self, tracker: Tracker, name: str) -> Any:
-        """Every template is handed the user, but few look at it."""
+        """Every template is handed the user and the CSP nonce, but few look at them."""
         value = self._attributes[name]
 
         def use() -> object:
             tracker.note(dependency := f"request.{name}")
-            self.dependency_fingerprint(dependency)  # Before the view loads more onto it.
+            if dependency in tracker.read:
+                self.dependency_fingerprint(dependency)  # Before the view loads more onto it.
             return value
 
         return SimpleLazyObject(use)
@@ -205,10 +209,10 @@ class DjangoAdapter(EnvironAdapter, FrameworkAdapter):
         try:
             response = await self._render_once(view)
         except Exception as error:
-            if not tokens.may_be_in(error):
+            if not tokens.may_be_in(error) or tokens.make_real():
                 raise
             response = None
-        if response is None or not tokens.take_out(response):
+        if response is None or not (tokens.take_out(response) or tokens.make_real()):
             if response is not None:
                 internals.discard(response)
             tokens.give_up()

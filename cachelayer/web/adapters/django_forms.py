@@ -113,8 +113,16 @@ class Tokens:
             get_token(self._real)
         self.are_real = True
 
+    def make_real(self) -> bool:
+        """Give the placeholder to a visitor who has no secret yet, so that the view needn't run again."""
+        if isinstance(environ := self._real.META, Environ) or CSRF_SECRET in environ:
+            return False
+        environ[CSRF_SECRET] = self._placeholder
+        self.give_up()
+        return True
+
     def give_up(self) -> None:
-        """Prepare for another run of the view, with real tokens."""
+        """Use real tokens from here on."""
         if len(_needs_real_tokens) >= _MAX_PATHS:
             _needs_real_tokens.clear()
         _needs_real_tokens[self._path], self.is_private = time.monotonic() + _REAL_SECONDS, True

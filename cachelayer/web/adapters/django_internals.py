@@ -238,12 +238,28 @@ def wrapped_by(view: Any) -> Any:
     ):
         return inner
     # A decorator without `functools.wraps`. A function that is mistaken for one only runs in part on a hit.
-    views = [each for each in _captured(view).values() if each is not view and _takes_a_request(each)]
-    return views[0] if len(views) == 1 else None
+    views = callables_in(view)
+    return views[0] if len(views) == 1 and takes_a_request(views[0]) else None
 
 
-def _takes_a_request(value: object) -> bool:
-    return type(value) is FunctionType and "request" in list(inspect.signature(value).parameters)[:2]
+def callables_in(function: Any) -> list[Any]:
+    """What the function has captured that could be another view."""
+    return [each for each in _captured(function).values() if each is not function and may_be_view(each)]
+
+
+def may_be_view(value: object) -> bool:
+    return callable(value) and not issubclass(type(value), type) and bool(_parameters(value))
+
+
+def takes_a_request(value: object) -> bool:
+    return type(value) is FunctionType and "request" in _parameters(value)[:2]
+
+
+def _parameters(function: Any) -> list[str]:
+    try:
+        return list(inspect.signature(function).parameters)
+    except (TypeError, ValueError, NameError):  # The last comes from an annotation, since Python 3.14.
+        return list(function.__code__.co_varnames) if type(function) is FunctionType else []
 
 
 def middleware_in(wrapper: Any) -> Any:
@@ -265,7 +281,8 @@ def middleware_class_in(decorator: Any) -> Any:
 def with_replaced(function: Any, old: object, new: Any) -> Any:
     """A copy of a wrapper that has captured `new` in place of `old`. None if it hasn't captured `old`."""
     if isinstance(function, partial):
-        return partial(new, *function.args, **function.keywords)
+        vars(filled := partial(new, *function.args, **function.keywords)).update(vars(function))
+        return filled
     if not any(value is old for value in _captured(function).values()):
         return None
     cells = tuple(CellType(new) if cell_value(cell) is old else cell for cell in function.__closure__)

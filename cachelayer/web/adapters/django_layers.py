@@ -40,14 +40,16 @@ def _passes_on(view: Any, wrapper: object) -> bool:
             owners = [base for base in cls.__mro__ if "dispatch" in vars(base)]
             is_known = all(base is View or base.__module__ == "django.contrib.auth.mixins" for base in owners)
             return is_known and _passes_on(getattr(cls, "get", None), wrapper)
-        if type(layer) is not FunctionType or not (layer in passing_results_on or _is_djangos(layer)):
+        if type(layer) is not FunctionType or not (layer in passing_results_on or is_djangos(layer)):
             return False
     return False
 
 
-def _is_djangos(layer: FunctionType) -> bool:
+def is_djangos(layer: Any, within: tuple[str, ...] = ("django.",)) -> bool:
     """Two of Django's wrappers only run the code that they were given."""
+    if type(layer) is not FunctionType:
+        return False
     decorators = [internals.middleware_class_in(each) or each for each in internals.decorators_in(layer)]
     given = internals.middleware_in(layer), *decorators
     modules = layer.__globals__.get("__name__"), *(each.__module__ for each in given if each)
-    return all(str(module).startswith("django.") for module in modules)
+    return all(str(module).startswith(within) for module in modules)

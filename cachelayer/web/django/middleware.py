@@ -19,7 +19,8 @@ from cachelayer.logs import log
 from cachelayer.web.adapters import django_internals as internals
 from cachelayer.web.adapters.django import DjangoAdapter
 from cachelayer.web.adapters.django_layers import layers
-from cachelayer.web.django.guards import Passed, guards_of, handler_name, has_guards
+from cachelayer.web.django.guards import Passed, announcing, guards_of, handler_name, has_guards
+from cachelayer.web.django.hidden_guards import hides_guards
 from cachelayer.web.django.page_settings import PageSettings
 from cachelayer.web.django.views import DECORATED
 from cachelayer.web.pages.options import ViewConfig
@@ -88,7 +89,7 @@ class CacheMiddleware:
     def _new_route(self, view: Any, name: str, kwargs: dict[str, Any]) -> "_Route | None":
         if any(map(_has_own_policy, _all_layers(view))):
             return None
-        if (guards := guards_of(view)) is None:
+        if hides_guards(view) or (guards := guards_of(view)) is None:
             log.warning("%s isn't cached, since its checks can't be run without it. Use cached_view", name)
             return None
         config = self._settings.config_for(kwargs)
@@ -183,8 +184,12 @@ class _Route:
         return _without_render(response)
 
     async def _run_view(self, adapter: DjangoAdapter, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        handler = self._handler
-        response = await adapter.call(partial(handler.make_view_atomic(self._view), *args, **kwargs))
+        handler, view = self._handler, self._view
+        if self._guards:
+            # A guard's own answer would outlast its cause, since a hit goes to those whom the guards let in.
+            adapter.is_refused = True
+            view = announcing(view, partial(setattr, adapter, "is_refused", False))
+        response = await adapter.call(partial(handler.make_view_atomic(view), *args, **kwargs))
         handler.check_response(response, self._view)
         if callable(getattr(response, "render", None)):
             for process in internals.template_middleware(handler, self.is_async):
