@@ -186,7 +186,7 @@ class CacheMiddleware:
             self._read_app(scope)
             return await self.app(scope, receive, send)
         policy, get = self._policy, scope.get
-        headers, roles = policy.rules.select_headers(scope["headers"])
+        headers, roles = policy.rules.scan_headers(scope["headers"])
         signature = None
         if roles & BODY:
             reason = "body"
@@ -196,10 +196,10 @@ class CacheMiddleware:
             reason = "unless"
         else:
             url = get("scheme"), get("root_path"), scope["path"], get("raw_path"), scope["query_string"]
-            signature = url, headers, roles, policy.scope and policy.scope()
+            signature = url, roles, policy.scope and policy.scope(), *headers
             if hit := policy.hit(signature):
                 shortcut, body, age = hit
-                headers = [*shortcut.headers, (b"age", b"%d" % age), _HIT]  # type: ignore[assignment]
+                headers = [*shortcut.headers, (b"age", b"%d" % age), _HIT]
                 await send({"type": "http.response.start", "status": shortcut.status, "headers": headers})
                 return await send({"type": "http.response.body", "body": body if method == "GET" else b""})  # type: ignore[no-any-return]
         self._read_app(scope)

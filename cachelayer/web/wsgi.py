@@ -197,7 +197,7 @@ class CacheMiddleware:
             self._read_app(environ)
             return self.app(environ, start_response)
         policy, get = self._policy, environ.get
-        headers, roles = policy.rules.select_headers(environ.items())
+        headers, roles = policy.rules.scan_headers(environ.items())
         signature = None
         if roles & (BODY | CREDENTIAL):
             reason = "body" if roles & BODY else "credentials"
@@ -205,7 +205,7 @@ class CacheMiddleware:
             reason = "unless"
         else:
             url = get("wsgi.url_scheme"), get("SCRIPT_NAME"), get("PATH_INFO"), get("QUERY_STRING")
-            signature = url, headers, roles, policy.scope and policy.scope()
+            signature = url, roles, policy.scope and policy.scope(), *headers
             if hit := policy.hit(signature):
                 shortcut, body, age = hit
                 start_response(shortcut.status, [*shortcut.headers, ("Age", str(age)), _HIT])

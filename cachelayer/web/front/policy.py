@@ -78,7 +78,9 @@ class FrontPolicy:
 
     def hit(self, signature: Hashable) -> tuple[Shortcut, bytes, int] | None:
         """Return the shortcut, the body and the age. `signature` has the request's part of the key."""
-        if (shortcut := self._shortcuts.get(signature)) and (page := shortcut.route.local_page(shortcut.key)):
+        shortcut = self._shortcuts.get(signature)
+        if shortcut and (entry := self.engine.local.hit(shortcut.route.source, shortcut.key)):
+            page: Page = entry.value
             age = time.time() - page.created_at
             if page.headers is shortcut.page_headers and 0 <= age <= page.ttl:
                 shortcut.route.count(shortcut.path)

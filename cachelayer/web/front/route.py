@@ -45,11 +45,7 @@ class RoutePages(View):
     def __init__(self, config: ViewConfig, name: str, apps: Apps, limit: ConcurrencyLimit | None) -> None:
         self._apps, self._limit = apps, limit
         super().__init__(config, whole_app, name, is_bound=False)
-        self.count = self._records.count
-
-    def local_page(self, key: Hashable) -> Page | None:
-        entry = self.engine.local.hit(self._source, key)
-        return entry.value if entry else None
+        self.source, self.count = self._source, self._records.count
 
     def note_passed(self, reason: str, credentials: Iterable[tuple[str, str]]) -> None:
         self._source.bypassed[reason] += 1

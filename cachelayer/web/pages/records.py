@@ -12,7 +12,7 @@ from cachelayer.serialization.page_urls import Segments, escaped, parameters, pu
 from cachelayer.serialization.redaction import shown_name
 from cachelayer.web.http.adapter import ViewAdapter
 
-_PATHS, _PARAMETERS = 200, 20
+_PATHS, _PARAMETERS, _LONGEST_REMEMBERED = 200, 20, 300
 
 
 class PageRecords:
@@ -21,13 +21,29 @@ class PageRecords:
         self._reports.views.add(view_name)
         self.count = self._reports.count_request
         """Called with the path of each request without credentials, hits included."""
+        self._names: dict[object, list[bytes]] = {}
         self._latest: dict[int, dict[str, int]] = {}
         """The parameters of each path's latest page. Only hashes of the paths and the values are kept."""
 
     def names(self, adapter: ViewAdapter, query: str) -> list[bytes]:
+        """Every hit in the shared tier needs them, so they are remembered for ordinary URLs."""
+        if any(map(adapter.header, ("forwarded", "x-forwarded-prefix"))):
+            return self._work_out_names(adapter, query)
+        hosts = adapter.header("host") or "", adapter.header("x-forwarded-host") or ""
+        url = adapter.path, query, *hosts
+        place = url, _drops_parameters(adapter), _root(getattr(adapter, "environ", adapter.request))
+        if (names := self._names.get(place)) is None:
+            names = self._work_out_names(adapter, query)
+            if len(self._names) >= _PATHS:
+                self._names = {}
+            if sum(map(len, url)) <= _LONGEST_REMEMBERED:
+                self._names[place] = names
+        return names
+
+    def _work_out_names(self, adapter: ViewAdapter, query: str) -> list[bytes]:
         public, inner = _paths(adapter)
         host, kept = _host(adapter), parameters(query.encode("latin-1", "replace")) if query else {}
-        drops = adapter.declared_query is not None or adapter.rules.drops_parameters
+        drops = _drops_parameters(adapter)
         names = [name for path in public for name in names_of_page(host, path, kept, drops)]
         if inner is not None:
             names += for_every_host(names_of_page(None, inner, kept, drops))
@@ -54,6 +70,10 @@ class PageRecords:
         self._latest[path] = now
         for name in {name for name, _ in now.items() ^ before.items()}:
             self._reports.count_split(self._view, "query:" + shown_name(unquote(name)))
+
+
+def _drops_parameters(adapter: ViewAdapter) -> bool:
+    return adapter.declared_query is not None or adapter.rules.drops_parameters
 
 
 def _host(adapter: ViewAdapter) -> str | None:
