@@ -80,16 +80,16 @@ class DjangoApp(DjangoLibrary):
             step, table = chance.choice(_forward(table) * 2 + _backward(table))
             steps.append(step)
         name = chance.choice(list(TABLES[table]))
-        return "__".join([*steps, name]), TABLES[table][name].kind
+        return "__".join([*steps, name]), TABLES[table][name]
 
     def _condition(self, chance, table, depth=2):
         if depth and chance.random() < 0.5:
             left, right = (self._condition(chance, table, depth - 1) for _ in range(2))
             return chance.choice([left & right, left | right, left | right, left & ~right, left ^ right])
-        path, kind = self._path(chance, table)
+        path, (kind, parent, _) = self._path(chance, table)
         one, other = chance.sample(VALUES[kind], 2)
         lookups = [("exact", one)] * 3 + [("exact", str(one)), ("in", [one, other, None]), ("isnull", True)]
-        lookup, value = chance.choice([*lookups, ("iexact" if kind == TEXT else "gt", one)])
+        lookup, value = chance.choice([*lookups, ("iexact" if kind == TEXT and not parent else "gt", one)])
         return Q(**{f"{path}__{lookup}": value})
 
     def read(self, chance):
