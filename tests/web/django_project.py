@@ -1,6 +1,8 @@
 """Django's settings for the tests, and the URLs that they fill in."""
 
 import atexit
+import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -25,9 +27,9 @@ def configure(database=None):
     if settings.configured:
         return
     if database is None:
-        folder = tempfile.TemporaryDirectory(prefix="django")
-        atexit.register(folder.cleanup)
-        database = Path(folder.name, "db.sqlite3")
+        folder, owner = tempfile.mkdtemp(prefix="django"), os.getpid()
+        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder))  # Not in a forked child.
+        database = Path(folder, "db.sqlite3")
     settings.configure(
         SECRET_KEY="a secret for the tests",
         ALLOWED_HOSTS=["*"],
