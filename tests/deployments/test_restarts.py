@@ -71,8 +71,9 @@ PATCHED = """
 cache.set("kept", 1, 60), rows.put("unsaved", 1)
 held = Lock(lock_url or cache, namespace + "held", ttl=3).acquire()
 
-from gevent import monkey
+from gevent import get_hub, monkey
 
+get_hub()  # After the patch, two threads that make the first hub at once can deadlock in its imports.
 # A ThreadPoolExecutor's thread that is older than the patch ends with a KeyError.
 sys.unraisablehook = lambda failure: failure.exc_type is KeyError or sys.__unraisablehook__(failure)
 monkey.patch_all()
