@@ -2,7 +2,7 @@
 
 import zlib
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -39,7 +39,8 @@ class FrontAdapter(ViewAdapter):
     rules: FrontRules
     path_params: Mapping[str, Any] = {}
     parts_of_app: Iterable[object] = ()
-    on_hit: Callable[..., None] | None = None
+    hit: tuple[Hashable, responses.Page] | None = None
+    """The stored page that answered the request, if its key alone leads to it."""
 
     def __init__(self, request: Any, wrapped: Any, max_body: int) -> None:
         self.request, self._wrapped, self._max_body = request, wrapped, max_body

@@ -123,12 +123,10 @@ class FrontPolicy:
         signature: Hashable,
         roles: int,
     ) -> AppResponse:
-        hits: list[tuple[Hashable, Page]] = []
         adapter.app, adapter.app_settings, adapter.parts_of_app = self._site
-        adapter.on_hit = lambda *hit: hits.append(hit)
         response: AppResponse = await route.serve(runtime, adapter, whole_app, (), {})
-        if hits and not roles & VALIDATOR and adapter.header("host"):
-            key, page = hits[0]
+        if adapter.hit and not roles & VALIDATOR and adapter.header("host"):
+            key, page = adapter.hit
             headers = [header for header in response.headers if header[0] not in ("Age", "Cache-Status")]
             is_gzipped = response.body is page.gzipped
             shortcut = Shortcut(

@@ -67,8 +67,8 @@ class RoutePages(View):
     def _note_hit(self, adapter: ViewAdapter, page: Page, key: Hashable) -> None:
         super()._note_hit(adapter, page, key)
         assert isinstance(adapter, FrontAdapter)
-        if adapter.on_hit and key:
-            adapter.on_hit(key, page)
+        if key:
+            adapter.hit = key, page
 
     def _background_loader(self, runtime: Runtime, render: Render) -> Callable[[], Any]:
         assert isinstance(render.adapter, FrontAdapter)

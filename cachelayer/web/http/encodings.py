@@ -5,11 +5,11 @@ import re
 from functools import lru_cache
 
 from cachelayer.web.http.adapter import Headers, ResponseParts
+from cachelayer.web.http.key_rules import Pairs
 from cachelayer.web.http.responses import directives, values, varies_on
 
 _SMALLEST = 500
 _CODING = re.compile(r"([\w*-]+)\s*(?:;\s*q\s*=\s*([\d.]*))?")
-Pairs = tuple[tuple[str, str], ...]
 
 
 def gzipped(parts: ResponseParts) -> bytes | None:
